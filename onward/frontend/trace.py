@@ -10,14 +10,18 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from onward.errors import OnwardError
 from onward.ir import Array, Graph, TensorType, Value, array_of, constant, placeholder
+from onward.ir.bodies import inside_body
 from onward.ir.graph import NEXT
 from onward.ir.schema import RESHAPES
+from onward.ir.types import INT64
 
 if TYPE_CHECKING:
     from onward.frontend.state import State
     from onward.runtime import Variable
 
 _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
+# Odd and irregular, so that no draw in a body meets the seed of another run.
+_SEEDS_APART = 0x2545F4914F6CDD1D
 
 # Raises a DataError if a batch does not fit.
 Check = Callable[[Array], None]
@@ -55,6 +59,8 @@ class Trace:
         self.writes: dict[State, Value] = {}
         self.layer_names: dict[int, str] = {}
         self.random_state: tuple[State, State, State] | None = None
+        # A body draws at the same site on every trip, so its loop carries this count.
+        self.draws_in_bodies = constant(0, INT64)
         self._sites = itertools.count()
 
     @contextmanager
@@ -101,6 +107,9 @@ class Trace:
     def random_key(self) -> RandomKey:
         assert self.random_state is not None, "only a training step draws random numbers"
         seed, update, first_row = (self.read(state) for state in self.random_state)
+        if inside_body():
+            self.draws_in_bodies += 1
+            seed = seed + self.draws_in_bodies * _SEEDS_APART
         rows = next((feed.shape[0] for feed in self.feeds.values() if feed.ndim), 1)
         return RandomKey(seed, update, first_row, next(self._sites), rows)
 

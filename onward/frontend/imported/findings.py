@@ -10,7 +10,7 @@ from onward.frontend.imported import tables
 from onward.frontend.imported.analysis import Analysis
 from onward.frontend.imported.names import readers_of
 from onward.frontend.imported.sharing import Tied, merged_with
-from onward.frontend.imported.structure import label_of, some
+from onward.frontend.imported.structure import downstream, label_of, some
 from onward.frontend.imported.torch_hints import KEEP_EVERYTHING, TorchHints
 from onward.frontend.imported.weights import Weight
 
@@ -24,7 +24,7 @@ def findings(file: Analysis) -> list[str]:
     if torch.exported:
         by_exporter += [*_folded(file, parameters, torch), *_renamed(parameters)]
     advice = [KEEP_EVERYTHING] if by_exporter and torch.exported else []
-    return [*by_exporter, *advice, *_filter_banks(file, parameters), *_in_subgraphs(file)]
+    return [*by_exporter, *advice, *_filter_banks(file, parameters), *_quantised(file, parameters)]
 
 
 def _merged(parameters: list[Weight]) -> Iterator[str]:
@@ -88,7 +88,12 @@ def _filter_banks(file: Analysis, parameters: list[Weight]) -> Iterator[str]:
                 )
 
 
-def _in_subgraphs(file: Analysis) -> Iterator[str]:
-    inner = (node for node in file.nodes if node.graph is not file.graph)
-    if labels := [label_of(node) for node in inner if node.op_type in ("BatchNormalization", "Dropout")]:
-        yield f"BatchNorm and Dropout inside If, Loop or Scan stay in inference mode ({some(labels)})."
+def _quantised(file: Analysis, parameters: list[Weight]) -> Iterator[str]:
+    rounding = [node for node in file.nodes if node.op_type in ("DynamicQuantizeLinear", "QuantizeLinear")]
+    trained = (value for weight in parameters if weight.trains for value in weight.values)
+    varying = downstream(file.nodes, trained) if rounding else set()
+    if labels := [label_of(node) for node in rounding if node.inputs[0] in varying]:
+        yield (
+            f"Quantisation stops the gradient ({some(labels)}), so the weights ahead of it learn only "
+            "through other paths, if any. Fine-tune the float model, and quantise it afterwards."
+        )

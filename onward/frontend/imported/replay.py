@@ -1,12 +1,14 @@
 """One pass over a file's graph inside a trace, on the current weights and in the trace's mode."""
 
 from collections.abc import Container, Mapping, Sequence
+from functools import partial
 
 import onnx
 import onnx_ir
 
 from onward.errors import ModelError, UnsupportedError
 from onward.frontend.imported.analysis import Analysis
+from onward.frontend.imported.body_state import effects_of
 from onward.frontend.imported.lora import LowRank, factored
 from onward.frontend.imported.structure import label_of
 from onward.frontend.imported.torch_hints import is_detach, padding_index
@@ -14,10 +16,11 @@ from onward.frontend.imported.validation import MAX_ELEMENTS
 from onward.frontend.imported.weights import Weight, array_in
 from onward.frontend.nn.dropout import dropout
 from onward.frontend.nn.normalization import batch_norm
-from onward.frontend.state import State
+from onward.frontend.state import Buffer, State
 from onward.frontend.tensor import Tensor
 from onward.frontend.trace import current_trace
 from onward.ir import TensorType, Value, constant, full, scalar_of
+from onward.ir.bodies import inside_body
 from onward.ir.own_ops import scale_gradient, stop_gradient
 from onward.ir.reading import Reader, SourceNode
 from onward.ir.reading.reader import Importer
@@ -44,7 +47,11 @@ class Replay:
         for weight in file.weights:
             self._add(weight)
         self.reader = Reader(
-            file.model.opset_imports, self.values, override=self._override, trust_shapes=rebatch is None
+            file.model.opset_imports,
+            self.values,
+            override=self._override,
+            trust_shapes=rebatch is None,
+            effects=partial(effects_of, file, self._trace),
         )
 
     def run(self) -> list[Value]:
@@ -95,23 +102,24 @@ class Replay:
             raise UnsupportedError("a Cast from numbers to text is not supported; cut the model before it")
         return x
 
-    def _trains(self, source: SourceNode) -> bool:
-        # A subgraph is closed: it can neither write a statistic nor draw a mask for each trip.
-        return self._trace.training and source.node.graph is self._file.graph
-
     def _batch_norm(self, source: SourceNode) -> list[Value] | None:
         if not source.attrs.get("spatial", 1):
             return None
         x, scale, bias, *stored = (source.operand(position) for position in range(5))
         mean, variance = map(self._tensor, stored)
-        tracked = all(isinstance(each, State) and not each.frozen for each in (mean, variance))
+        tracked = all(isinstance(each, Buffer) and not each.frozen for each in (mean, variance))
+        if tracked and self._trace.training and self._trace.sync_batchnorm and inside_body():
+            raise UnsupportedError(
+                "a BatchNorm inside If, Loop or Scan cannot be synchronised across ranks; freeze it, or go "
+                "without --sync-batchnorm"
+            )
         y = batch_norm(
             Tensor(x if x.ndim > 1 else x.unsqueeze(1)),
             Tensor(scale),
             Tensor(bias),
             mean,
             variance,
-            training=tracked and self._trains(source),
+            training=tracked,
             momentum=1 - source.attrs["momentum"],
             eps=source.attrs["epsilon"],
         )
@@ -122,7 +130,7 @@ class Replay:
 
     def _dropout(self, source: SourceNode) -> list[Value]:
         x, given = source.operand(0), source.optional(1)
-        active = self._trains(source) and label_of(source.node) not in self._resting
+        active = self._trace.training and label_of(source.node) not in self._resting
         ratio = 0 if not active else source.attrs.get("ratio", 0.5) if given is None else scalar_of(given)
         if ratio is None:
             raise UnsupportedError("the ratio of Dropout is not a constant; freeze the node")

@@ -6,6 +6,7 @@ import onnx_ir
 from onnx_ir.passes.common import InlinePass
 
 from onward.errors import ModelError
+from onward.frontend.imported.loop_weights import carried_weights, stop_carrying
 from onward.frontend.imported.tensors import clone
 from onward.frontend.nn.module import listed
 from onward.ir.reading import Reader
@@ -15,8 +16,11 @@ _READ_SHAPE_ONLY = frozenset({"EyeLike", "Shape", "Size"})
 
 
 def inlined(model: onnx_ir.Model) -> onnx_ir.Model:
-    """The model without local functions; the model itself if it has none. Payloads are shared."""
-    if not model.functions:
+    """A model whose layers read their weights directly; itself if they all do. Payloads are shared.
+
+    It has no local functions, and no Loop hands a stored tensor from trip to trip.
+    """
+    if not model.functions and not any(map(carried_weights, model.graph.all_nodes())):
         return model
     flat = clone(model)
     for function in flat.functions.values():
@@ -28,6 +32,8 @@ def inlined(model: onnx_ir.Model) -> onnx_ir.Model:
     except (ValueError, RuntimeError, KeyError) as error:
         raise ModelError(f"The model's local functions cannot be expanded: {error}") from None
     flat.functions.clear()
+    for node in list(flat.graph.all_nodes()):  # outer Loops come first
+        stop_carrying(node, carried_weights(node))
     return flat
 
 

@@ -10,6 +10,7 @@ from onward.errors import ModelError
 from onward.ir.builder import op
 from onward.ir.control import ScanStep, Values, branch, length_of, scan
 from onward.ir.inference import DynamicShapeError
+from onward.ir.reading.effects import Effects
 from onward.ir.reading.reader import Bundle, Reader, SourceNode, importer
 from onward.ir.value import Value, constant
 
@@ -24,37 +25,46 @@ def read_subgraph(reader: Reader, body: onnx_ir.Graph, arguments: Values) -> lis
 
 @importer("If")
 def _if(source: SourceNode) -> Values:
-    condition = source.operand(0)
+    condition, effects = source.operand(0), source.reader.effects(source.node)
+    before = effects.joined([])
 
     def read(name: str) -> Values:
+        effects.parted(before)
         results = read_subgraph(source.reader, source.attrs[name], [])
         if not condition.static and any(isinstance(result, Bundle) for result in results):
             raise DynamicShapeError("this If gives a sequence, so its condition must not depend on the data")
-        return results
+        return effects.joined(results)
 
-    return branch(condition, partial(read, "then_branch"), partial(read, "else_branch"))
+    with effects.undone_on_error():
+        return effects.parted(branch(condition, partial(read, "then_branch"), partial(read, "else_branch")))
 
 
 @importer("Scan")
 def _scan(source: SourceNode) -> Values:
     operands = [source.operand(i) for i in range(source.opset < 9, len(source.inputs))]
-    count = len(operands) - source.attrs["num_scan_inputs"]
+    count, effects = len(operands) - source.attrs["num_scan_inputs"], source.reader.effects(source.node)
 
     def step(carried: Values, slices: Values) -> tuple[Values, Values]:
         results = read_subgraph(source.reader, source.attrs["body"], [*carried, *slices])
         return results[:count], results[count:]
 
-    if source.opset < 9:
-        return _batched_scan(source, step, operands[:count], operands[count:])
+    with effects.undone_on_error():
+        run = _batched_scan if source.opset < 9 else _scan_along_axes
+        return run(source, effects, effects.carrying(step), operands[:count], operands[count:])
+
+
+def _scan_along_axes(
+    source: SourceNode, effects: Effects, step: ScanStep, initial: Values, given: Values
+) -> Values:
     sequences = [
         _flipped(sequence.moveaxis(axis, 0), reverse)
-        for sequence, axis, reverse in _with_axes(source, "input", operands[count:])
+        for sequence, axis, reverse in _with_axes(source, "input", given)
     ]
-    last, stacks = scan(step, operands[:count], sequences)
+    last, stacks = scan(step, effects.joined(initial), sequences)
     placed = (
         _flipped(s, reverse).moveaxis(0, axis) for s, axis, reverse in _with_axes(source, "output", stacks)
     )
-    return [*last, *placed]
+    return [*effects.parted(last), *placed]
 
 
 def _with_axes(source: SourceNode, side: str, values: Values) -> list[tuple[Value, int, int]]:
@@ -73,19 +83,24 @@ def _flipped(sequence: Value, reverse: int) -> Value:
     return sequence.slice(0, -1, -sequence.shape[0] - 1, -1) if reverse else sequence
 
 
-def _batched_scan(source: SourceNode, step: ScanStep, initial: Values, sequences: Values) -> Values:
+def _batched_scan(
+    source: SourceNode, effects: Effects, step: ScanStep, initial: Values, sequences: Values
+) -> Values:
     """In opset 8, every operand has a batch axis first, and each row may have a length of its own."""
     directions, lengths = source.attrs.get("directions", [0] * len(sequences)), source.optional(0)
 
     def row(_: Values, slices: Values) -> tuple[Values, Values]:
-        start, own = slices[: len(initial)], slices[len(initial) : len(initial) + len(sequences)]
+        start = effects.joined(slices[: len(initial)])
+        own = slices[len(initial) : len(initial) + len(sequences)]
         if lengths is None:
             last, stacks = scan(step, start, [_flipped(s, d) for s, d in zip(own, directions, strict=True)])
         else:
             last, stacks = _scan_up_to(slices[-1], step, start, own, directions)
-        return [], [*last, *stacks]
+        return [], [*effects.parted(last), *stacks]
 
-    return scan(row, [], [*initial, *sequences, *([] if lengths is None else [lengths])])[1]
+    by_row = [*initial, *sequences, *([] if lengths is None else [lengths])]
+    last, stacks = scan(effects.carrying(row), effects.joined([]), by_row)
+    return [*effects.parted(last), *stacks]
 
 
 def _scan_up_to(

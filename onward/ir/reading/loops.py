@@ -13,6 +13,7 @@ from onward.ir.control import ChangingShapeError, Values, as_scalar, check_carri
 from onward.ir.counting import ClosedLoop, as_scan
 from onward.ir.inference import DynamicShapeError
 from onward.ir.reading.control import read_subgraph
+from onward.ir.reading.effects import Effects
 from onward.ir.reading.reader import Bundle, Reader, SourceNode, declared_type, importer
 from onward.ir.schema import RESHAPES
 from onward.ir.types import BOOL, INT64, UNKNOWN, TensorType
@@ -29,8 +30,10 @@ def _loop(source: SourceNode) -> Values:
     initial = [source.operand(i) for i in range(2, len(source.inputs))]
     if len(source.attrs["body"].outputs) <= len(initial):
         raise ModelError("the body of a Loop must give its condition and every carried value")
+    effects = source.reader.effects(source.node)
     try:
-        return _rolled(source, limit, condition, initial)
+        with effects.undone_on_error():
+            return _rolled(source, effects, limit, condition, initial)
     except (ChangingShapeError, DynamicShapeError) as reason:
         unrolled = _unrolled(source, limit, condition, initial)
         if unrolled is None:
@@ -41,29 +44,31 @@ def _loop(source: SourceNode) -> Values:
         return unrolled
 
 
-def _rolled(source: SourceNode, limit: Value, condition: Value, initial: Values) -> Values:
+def _rolled(source: SourceNode, effects: Effects, limit: Value, condition: Value, initial: Values) -> Values:
     body: onnx_ir.Graph = source.attrs["body"]
     count = len(initial)
     # PyTorch carries lists to which each trip appends, and tf2onnx carries weights that never change.
     lists = {i: x for i, x in enumerate(initial) if isinstance(x, Bundle) and _is_appended_to(body, i)}
-    changing = [i for i in range(count) if i not in lists and not _is_passed_on(body, i)]
-    start = [initial[i] for i in changing]
+    changing = [i for i in range(count) if i not in lists and not is_passed_on(body, i)]
+    start = effects.joined([initial[i] for i in changing])
     if any(isinstance(value, Bundle) for value in start):
         raise ChangingShapeError("it carries a sequence")
 
     def step(trip: Value, *carried: Value) -> Values:
-        given = dict(enumerate(initial)) | dict(zip(changing, carried, strict=True))
+        given = dict(enumerate(initial)) | dict(zip(changing, effects.parted(carried), strict=True))
         given |= dict.fromkeys(lists, Bundle([]))
         going, *results = _read_trip(_with_row_slices(source.reader), body, trip, list(given.values()))
-        check_carried(start, [results[i] for i in changing])
+        following = effects.joined([results[i] for i in changing])
+        check_carried(start, following)
         appended = [cast(Bundle, results[i]).items[0] for i in lists]
-        return [going, *(results[i] for i in changing), *appended, *results[count:]]
+        return [going, *following, *appended, *results[count:]]
 
     formals = [placeholder(type_) for type_ in (TensorType(INT64, ()), *(value.type for value in start))]
     (closed,), captured = close(hoist(trace(step, formals)))
     length = _declared_length(source.reader, source.node.outputs[count:])
     results = iter(_repeated(ClosedLoop(closed, limit, condition, start, captured), length))
-    last = dict(enumerate(initial)) | {i: next(results) for i in changing}
+    ends = effects.parted([next(results) for _ in start])
+    last = dict(enumerate(initial)) | dict(zip(changing, ends, strict=True))
     last |= {i: Bundle([*sequence.items, *rows_of(next(results))]) for i, sequence in lists.items()}
     return [*last.values(), *results]
 
@@ -98,7 +103,8 @@ def _read_trip(reader: Reader, body: onnx_ir.Graph, trip: Value, carried: Values
     return [as_scalar(going, BOOL, "the condition that the body gives"), *results]
 
 
-def _is_passed_on(body: onnx_ir.Graph, position: int) -> bool:
+def is_passed_on(body: onnx_ir.Graph, position: int) -> bool:
+    """Whether each trip hands on this carried value as it came."""
     value: onnx_ir.Value | None = body.outputs[1 + position]
     while value is not None and (node := value.producer()) is not None and node.op_type == "Identity":
         value = node.inputs[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from onward.errors import ModelError, OnwardError, UnsupportedError
 from onward.ir.builder import emit
 from onward.ir.inference import DynamicShapeError
 from onward.ir.reading.bodies import body_of, has_body
+from onward.ir.reading.effects import Effects
 from onward.ir.schema import ELEMENTWISE, OPSET, REDUCTIONS, default_attributes, plain, schema_of
 from onward.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT64, DType, TensorType
 from onward.ir.value import Value, constant, scope
@@ -122,21 +124,25 @@ class Reader:
         *,
         override: Importer | None = None,
         trust_shapes: bool = False,
+        effects: Callable[[onnx_ir.Node], Effects] = lambda node: Effects(),
     ) -> None:
         """`values` holds the inputs, and any weights that are not to be literals; it gains every result.
 
         `override` gets the first say on each node. `trust_shapes` says that the inputs have the shapes that
-        the file declares, so that its other declarations hold too.
+        the file declares, so that its other declarations hold too. `effects` names the state that `override`
+        may change in the bodies of a node.
         """
         self.opsets = opsets
         self.values = values
         self.override = override
         self.trust_shapes = trust_shapes
+        self.effects = effects
 
     def nested(self, values: dict[onnx_ir.Value, Value]) -> Reader:
         """A reader for a subgraph, which also sees the values of this one."""
-        inner = ChainMap(values, self.values)
-        return Reader(self.opsets, inner, override=self.override, trust_shapes=self.trust_shapes)
+        inner = copy(self)
+        inner.values = ChainMap(values, self.values)
+        return inner
 
     def read(self, graph: onnx_ir.Graph, outputs: Sequence[onnx_ir.Value] | None = None) -> list[Value]:
         """Reads the nodes that `outputs`, by default the graph's own, depend on."""
