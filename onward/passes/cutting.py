@@ -1,6 +1,8 @@
-"""Cuts a step into segments, between which its collectives start."""
+"""Cuts a step into segments: where its collectives start, and wherever one would be very long."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 
 from onward.ir import Graph, Node, Value, ancestors, emit, placeholder
 from onward.ir.collectives import SUM, Collective, is_collective
@@ -10,19 +12,55 @@ from onward.ir.types import UNKNOWN
 from onward.passes.rank_order import KEPT
 
 _Goals = dict[str, Value]
+# To open a session, ONNX Runtime searches the graph's inputs and outputs once for each node.
+MOST_NODES = 10_000
 
 
 def cut(graph: Graph) -> list[Graph | Collective]:
     """Before: ordered collectives. After: graphs without any, whose inputs are earlier outputs of that name.
 
-    Each segment computes no more than the next collective needs, so that it starts as early as it can. State
-    is written in the last two segments, after everything that reads it.
+    No segment reads state that an earlier one has written.
+    """
+    stages: list[Graph | Collective] = []
+    for stage in _at_collectives(graph):
+        if isinstance(stage, Graph) and len(stage.nodes) > MOST_NODES:
+            stages += _in_parts(stage, f"part/{len(stages)}")
+        else:
+            stages.append(stage)
+    return stages
+
+
+def _in_parts(graph: Graph, prefix: str) -> list[Graph | Collective]:
+    """Runs of nodes in their order. State is written in the first part after which nothing reads it."""
+    count = math.ceil(len(graph.nodes) / MOST_NODES)
+    part_of = {node: i * count // len(graph.nodes) for i, node in enumerate(graph.nodes)}
+    ready = {y: part_of[y.node] if y.node and _is_handed_on(y) else count - 1 for y in graph.outputs.values()}
+    last_read = dict(ready)
+    for node in reversed(graph.nodes):
+        # Whatever is not handed on is made again for each reader, and reads its operands there.
+        remade = [last_read.get(y, 0) for y in node.outputs if not _is_handed_on(y)]
+        part = max([part_of[node], *remade])
+        last_read.update({x: max(part, last_read.get(x, 0)) for x in node.operands})
+    goals: list[_Goals] = [{} for _ in range(count)]
+    for name, y in graph.outputs.items():
+        old = graph.inputs.get(name.removeprefix(NEXT)) if name.startswith(NEXT) else None
+        goals[max(ready[y], 0 if old is None else last_read.get(old, 0))][name] = y
+    cutter = _Cutter(graph, prefix)
+    for part, nodes in groupby(graph.nodes, part_of.__getitem__):
+        cutter.add_segment(goals[part], [y for node in nodes for y in node.outputs if _is_handed_on(y)])
+    return cutter.stages()
+
+
+def _at_collectives(graph: Graph) -> list[Graph | Collective]:
+    """Each segment computes no more than the next collective needs, so that it starts as early as it can.
+
+    State is written in the last two segments, after everything that reads it.
     """
     if not any(map(is_collective, graph.nodes)):
         return [graph]
     graph = graph.rewrite(_send_before_reshaping)
     collectives = sorted(filter(is_collective, graph.nodes), key=lambda node: node.attrs["order"])
-    cutter = _Cutter(graph)
+    cutter = _Cutter(graph, "handed")
     for node in collectives:
         cutter.add_collective(node)
     results = {name: value for name, value in graph.outputs.items() if not name.startswith(KEPT)}
@@ -55,8 +93,8 @@ def _is_handed_on(value: Value) -> bool:
 
 
 class _Cutter:
-    def __init__(self, graph: Graph) -> None:
-        self._inputs = graph.inputs
+    def __init__(self, graph: Graph, prefix: str) -> None:
+        self._inputs, self._prefix = graph.inputs, prefix
         self._names = {value: name for name, value in graph.inputs.items()}
         self._makers: dict[Value, _Goals] = {}  # the outputs of the segment that computes a value
         self._known = set(self._names)
@@ -72,14 +110,14 @@ class _Cutter:
         self._names.update(zip(node.outputs, [*received, *sent], strict=True))
         self._known.update(node.outputs)
 
-    def add_segment(self, goals: Mapping[str, Value]) -> None:
-        if not goals:
+    def add_segment(self, goals: Mapping[str, Value], for_later: Sequence[Value] = ()) -> None:
+        if not goals and not for_later:
             return
         outputs = dict(goals)
-        nodes, reads = self._needs(goals.values())
+        nodes, reads = self._needs([*goals.values(), *for_later])
         for value in reads:
             if value not in self._names:
-                self._names[value] = f"handed/{len(self._names)}"
+                self._names[value] = f"{self._prefix}/{len(self._names)}"
                 self._makers[value][self._names[value]] = value
         made = [value for node in nodes for value in node.outputs if _is_handed_on(value)]
         self._makers.update({value: outputs for value in made if value not in self._known})
@@ -101,7 +139,8 @@ class _Cutter:
             early = safe
 
     def stages(self) -> list[Graph | Collective]:
-        return [stage if isinstance(stage, Collective) else self._graph(*stage) for stage in self._stages]
+        needed = (stage for stage in self._stages if isinstance(stage, Collective) or stage[1])
+        return [stage if isinstance(stage, Collective) else self._graph(*stage) for stage in needed]
 
     def _needs(self, goals: Iterable[Value]) -> tuple[list[Node], list[Value]]:
         """The nodes that are still to run for `goals`, and the known values that they read."""

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -31,21 +32,36 @@ class Lifetime(NamedTuple):
     last: int  # the last one that reads it
 
 
+_Stages = tuple[int, int]  # the first and the last of a lifetime
+
+
 def place_handed(tensors: Mapping[str, Lifetime], device: Device) -> dict[str, Place]:
     """Fills the blocks that other programs have made, and adds one for whatever does not fit."""
-    places: dict[str, Place] = {}
-    left = dict(sorted(tensors.items(), key=lambda item: -padded_bytes(item[1].type)))
+    # Those that live and die together lie side by side, so the work does not grow with their number.
+    sizes: dict[_Stages, int] = defaultdict(int)
+    within = {}
+    for name, (type_, first, last) in tensors.items():
+        within[name] = sizes[first, last]
+        sizes[first, last] += padded_bytes(type_)
+    starts = _place_groups(sizes, device)
+    homes = {name: starts[life.first, life.last] for name, life in tensors.items()}
+    return {name: Place(block, start + within[name]) for name, (block, start) in homes.items()}
+
+
+def _place_groups(sizes: Mapping[_Stages, int], device: Device) -> dict[_Stages, Place]:
+    places: dict[_Stages, Place] = {}
+    left = dict(sorted(sizes.items(), key=lambda item: -item[1]))
     blocks = {number: block for (home, number), block in _blocks.items() if home == device}
     for block in blocks.values():
         offsets = _pack(left, block.host.nbytes)
-        places |= {name: Place(block, offset) for name, offset in offsets.items()}
-        left = {name: lifetime for name, lifetime in left.items() if name not in offsets}
+        places |= {life: Place(block, offset) for life, offset in offsets.items()}
+        left = {life: size for life, size in left.items() if life not in offsets}
     if left:
         offsets = _pack(left, math.inf)
-        size = max(offset + padded_bytes(left[name].type) for name, offset in offsets.items())
+        size = max(offset + left[life] for life, offset in offsets.items())
         block = Variable(TensorType(np.dtype(np.uint8), (size,)))
         _blocks[device, max(blocks, default=0) + 1] = block
-        places |= {name: Place(block, offset) for name, offset in offsets.items()}
+        places |= {life: Place(block, offset) for life, offset in offsets.items()}
     return places
 
 
@@ -61,17 +77,14 @@ def place_bucket(members: Mapping[str, TensorType], device: Device, parts: int) 
     return {name: Place(bucket, offset) for name, offset in zip(members, offsets, strict=False)}
 
 
-def _pack(tensors: Mapping[str, Lifetime], capacity: float) -> dict[str, int]:
-    """For each tensor that fits, the lowest offset at which it meets none that lives at the same time."""
-    offsets: dict[str, int] = {}
-    taken: list[tuple[int, int, Lifetime]] = []
-    for name, life in tensors.items():
-        size = padded_bytes(life.type)
-        rivals = [(a, b) for a, b, other in taken if other.first <= life.last and life.first <= other.last]
+def _pack(sizes: Mapping[_Stages, int], capacity: float) -> dict[_Stages, int]:
+    """For each group that fits, the lowest offset at which it meets none that lives at the same time."""
+    offsets: dict[_Stages, int] = {}
+    for (first, last), size in sizes.items():
+        rivals = [(at, at + sizes[a, b]) for (a, b), at in offsets.items() if a <= last and first <= b]
         offset = _first_gap(sorted(rivals), size)
         if offset + size <= capacity:
-            offsets[name] = offset
-            taken.append((offset, offset + size, life))
+            offsets[first, last] = offset
     return offsets
 
 

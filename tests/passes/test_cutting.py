@@ -4,6 +4,7 @@ from onward import passes
 from onward.ir import Graph, TensorType, op, placeholder
 from onward.ir.collectives import Collective, bucket_sum, sum_over_ranks
 from onward.ir.types import FLOAT32
+from onward.passes import cutting
 from onward.passes.buckets import plan_buckets
 from onward.runtime import Program, Segment, Variable
 
@@ -32,6 +33,22 @@ def test_state_is_not_written_before_a_later_segment_has_read_it():
     (for_a,), (for_b,) = bucket_sum([op.Sin(x)]), bucket_sum([op.Cos(x)])
     stages = stages_of({"x": x, "a": a, "b": b}, {"next.a": a - for_a, "next.b": for_b * a})
     assert outline(stages)[-2:] == ["ranks.BucketSum", ["Sub", "Mul"]]
+
+
+def test_parts_write_state_only_after_its_views_and_copies_were_read(monkeypatch):
+    monkeypatch.setattr(cutting, "MOST_NODES", 1)
+    a, b, c = (placeholder(VECTOR) for _ in range(3))
+    square, next_a, next_b = a.reshape((2, 2)), op.Exp(a), op.Neg(b)
+    outputs = {"next.a": next_a, "next.b": next_b, "next.c": b, "y": op.Sin(square) + op.Cos(square)}
+    stages = passes.cut(Graph({"a": a, "b": b, "c": c}, outputs))
+    start = np.arange(4, dtype=np.float32)
+    state = {name: Variable.holding(start + i) for i, name in enumerate("abc")}
+    program = Program([Segment(stage) for stage in stages], state, 1)
+    program.run({})
+    assert len(stages) > 3
+    expected = {"a": np.exp(start), "b": -1 - start, "c": start + 1, "y": np.sin(start) + np.cos(start)}
+    for name, array in expected.items():
+        np.testing.assert_allclose(program.result(name).ravel(), array, rtol=1e-6)
 
 
 def test_a_bucket_overtakes_the_small_sums_that_it_does_not_need():

@@ -9,6 +9,7 @@ import pytest
 import onward
 from onward import nn, optim
 from onward.frontend.cache import CAPACITY
+from onward.passes import cutting
 from tests.graphs import ops_of, peak_bytes
 
 RNG = np.random.default_rng(0)
@@ -87,6 +88,17 @@ def test_a_model_with_batch_norm_trains_alike_under_every_plan(options):
         for _ in range(2):
             trainer.step(IMAGES[:8], LABELS[:8])
     assert_same_weights(usual, other)
+
+
+@pytest.mark.parametrize("most", [3, 40])
+@pytest.mark.parametrize("options", [{}, {"sequential": True}, {"accumulate": 2}], ids=str)
+def test_a_long_step_in_parts_gives_the_same_bits(monkeypatch, most, options):
+    whole, parted = (trainer_of(deep_cnn(), optim.Adam(), **options) for _ in range(2))
+    losses = [float(whole.step(IMAGES[:8], LABELS[:8])) for _ in range(4)]
+    monkeypatch.setattr(cutting, "MOST_NODES", most)
+    assert [float(parted.step(IMAGES[:8], LABELS[:8])) for _ in range(4)] == losses
+    assert_same_weights(whole.model, parted.model, 0)
+    assert all(len(step.run.segments) > 2 for step in parted._steps._entries.values())
 
 
 def test_each_memory_measure_lowers_the_peak_and_keeps_the_result(monkeypatch):
