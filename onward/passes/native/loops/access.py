@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from operator import mul
 from typing import NamedTuple
@@ -37,7 +38,7 @@ class Access(NamedTuple):
 
     @classmethod
     def dense(cls, size: int) -> Access:
-        return cls.of([Run(size, 1)])
+        return _dense(size)
 
     @property
     def footprint(self) -> int:
@@ -45,9 +46,9 @@ class Access(NamedTuple):
         return math.prod(run.size for run in self.runs if run.stride)
 
     @property
-    def cuts(self) -> set[int]:
+    def cuts(self) -> frozenset[int]:
         """The numbers of steps after which a run starts over."""
-        return set(accumulate((run.size for run in reversed(self.runs)), mul))
+        return _cuts(self.runs)
 
     def by_axis(self, shape: Shape) -> list[list[Run]] | None:
         """The runs that make up each axis of `shape`, unless an axis ends in the middle of one."""
@@ -65,12 +66,9 @@ class Access(NamedTuple):
                 size //= taken
         return axes
 
-    def strides(self, shape: Shape) -> list[int]:
+    def strides(self, shape: Shape) -> tuple[int, ...]:
         """One for each axis of a shape that has all of its cuts."""
-        axes = self.by_axis(shape)
-        assert axes is not None
-        assert all(len(runs) <= 1 for runs in axes)
-        return [runs[0].stride if runs else 0 for runs in axes]
+        return _strides(self, shape)
 
     def repeated(self, times: int) -> Access:
         """Stays on each element for so many steps."""
@@ -105,6 +103,33 @@ class Access(NamedTuple):
 
 def loop_shape(cuts: Iterable[int]) -> Shape | None:
     """The nested loops that have all these cuts, if each divides the next."""
+    return _loop_shape(frozenset(cuts))
+
+
+# A network repeats its shapes from layer to layer.
+_remembered = lru_cache(4096)
+
+
+@_remembered
+def _dense(size: int) -> Access:
+    return Access.of([Run(size, 1)])
+
+
+@_remembered
+def _cuts(runs: tuple[Run, ...]) -> frozenset[int]:
+    return frozenset(accumulate((run.size for run in reversed(runs)), mul))
+
+
+@_remembered
+def _strides(access: Access, shape: Shape) -> tuple[int, ...]:
+    axes = access.by_axis(shape)
+    assert axes is not None
+    assert all(len(runs) <= 1 for runs in axes)
+    return tuple(runs[0].stride if runs else 0 for runs in axes)
+
+
+@_remembered
+def _loop_shape(cuts: frozenset[int]) -> Shape | None:
     pairs = list(pairwise(sorted({1, *cuts})))
     if any(outer % inner for inner, outer in pairs):
         return None

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from textwrap import indent
 
 from onward.ir import Value
 from onward.ir.native import Machine
@@ -45,7 +44,7 @@ def _whole_lines(size: int) -> int:
 
 
 def _block(head: str, body: Sequence[str]) -> list[str]:
-    return [f"{head} {{".lstrip(), *(indent(line, "    ") for line in body), "}"]
+    return [f"{head} {{".lstrip(), *(f"    {line}" for line in body), "}"]
 
 
 class _Scope:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from onward.ir import DType, Value
 from onward.passes.native.loops.access import Access
 
 
-@dataclass(frozen=True)
-class Load:
+class Load(NamedTuple):
     buffer: Value
     access: Access
 
@@ -25,6 +25,10 @@ class Formula:
     operands: tuple[Expression, ...] = ()
     cost: int = 0  # with that of its operands
 
+    @cached_property
+    def loads(self) -> Sequence[Load]:
+        return tuple(dict.fromkeys(load for operand in self.operands for load in loads_in(operand)))
+
 
 Expression = Load | Formula
 
@@ -33,12 +37,9 @@ def cost_of(expression: Expression) -> int:
     return expression.cost if isinstance(expression, Formula) else 0
 
 
-def loads_in(expression: Expression) -> Iterator[Load]:
-    if isinstance(expression, Load):
-        yield expression
-    else:
-        for operand in dict.fromkeys(expression.operands):
-            yield from loads_in(operand)
+def loads_in(expression: Expression) -> Sequence[Load]:
+    """Each one once."""
+    return (expression,) if isinstance(expression, Load) else expression.loads
 
 
 def cuts_in(*expressions: Expression) -> set[int]:
@@ -69,12 +70,12 @@ class Step:
     scope: str
     reduction: str | None = None  # sum, max or min
 
-    @cached_property
-    def loads(self) -> list[Load]:
-        return list(dict.fromkeys(loads_in(self.expression)))
-
     @property
-    def cuts(self) -> set[int]:
+    def loads(self) -> Sequence[Load]:
+        return loads_in(self.expression)
+
+    @cached_property
+    def cuts(self) -> frozenset[int]:
         return self.access.cuts | cuts_in(self.expression)
 
     @property

@@ -24,16 +24,13 @@ class Nest:
         self.steps: dict[Value, Step] = {}  # by result
         self.phases: dict[Step, int] = {}
         self.columns: int | None = None  # the length of a row, once a reduction has fixed it
+        self.reads: set[Value] = set()
         self._cuts: set[int] = set()
         self.add(first)
 
     @property
     def shape(self) -> Shape:
         return loop_shape(self._cuts) or (1,)
-
-    @property
-    def reads(self) -> set[Value]:
-        return {load.buffer for step in self.steps.values() for load in step.loads}
 
     def fitted(self, step: Step) -> Step | None:
         """`step` as a part of this nest, if it can be one."""
@@ -54,6 +51,7 @@ class Nest:
         makers = [self.steps[load.buffer] for load in step.loads if load.buffer in self.steps]
         self.phases[step] = max((self.phases[maker] + bool(maker.reduction) for maker in makers), default=0)
         self.steps[step.result] = step
+        self.reads.update(load.buffer for load in step.loads)
         self._cuts |= step.cuts
         if step.per_row:
             self.columns = step.access.runs[-1].size

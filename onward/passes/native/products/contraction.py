@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -134,7 +135,12 @@ def _arguments(
 
 def _has_runs(table: Array, lanes: int) -> bool:
     """Whether most groups of `lanes` entries are neighbours in memory, judged by the first ones."""
-    steps = np.append(np.diff(table[: 16 * lanes]), 1)
+    return _starts_with_runs(table[: 16 * lanes].astype(np.int64).tobytes(), lanes)
+
+
+@lru_cache(1024)
+def _starts_with_runs(table: bytes, lanes: int) -> bool:
+    steps = np.append(np.diff(np.frombuffer(table, np.int64)), 1)
     breaks = np.flatnonzero(steps != 1)
     return bool(2 * len(set(breaks[breaks % lanes != lanes - 1] // lanes)) * lanes < len(steps))
 
