@@ -10,6 +10,7 @@ import pytest
 
 from onward import ir, passes
 from onward.ir.native import KERNEL, Machine, kernel_of
+from onward.ir.types import FLOAT32, FLOAT64
 from onward.runtime import Program, Segment, Variable
 from onward.runtime.native import NativeUnavailable, find_machine, loading
 from onward.runtime.native.building import build
@@ -66,9 +67,20 @@ def run(graph, arrays, threads=1):
     return {name: program.result(name.removeprefix("next.")) for name in graph.outputs}
 
 
+def with_wide_sums(graph):
+    """ORT adds up rows one by one, and so loses five digits in a few thousand of them. The kernels do not."""
+
+    def widen(node, inputs):
+        if node.op in ("ReduceMean", "ReduceSum", "ReduceSumSquare") and inputs[0].dtype == FLOAT32:
+            return ir.replay(node, [inputs[0].astype(FLOAT64), *inputs[1:]])[0].astype(FLOAT32)
+        return None
+
+    return graph.rewrite(widen)
+
+
 def assert_agrees(graph, arrays, machine, tolerance=1e-5):
     """Errors count against the largest finite element of each output. Returns the native graph."""
-    expected = run(passes.finish(graph, passes.Target()), arrays)
+    expected = run(passes.finish(with_wide_sums(graph), passes.Target()), arrays)
     native = finished(graph, machine)
     first, second = (run(native, arrays, machine.threads) for _ in range(2))
     for name, wanted in expected.items():

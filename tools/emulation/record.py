@@ -1,0 +1,64 @@
+"""A pytest plugin that writes down the kernel calls of the native tests, for replay.c to repeat elsewhere.
+
+Each kernel runs here, where the tests hold it against the portable target, and is compiled a second time for a
+processor with AVX-512 and bfloat16. For bfloat16 operands, the result here is oneDNN's on the same numbers in float32.
+"""
+
+import hashlib
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from onward.ir.native import Machine
+from onward.ir.types import BFLOAT16, FLOAT32
+from onward.runtime import native
+from onward.runtime.native import loading, toolchain
+from onward.runtime.native.building import build
+from tests.passes.native import harness
+
+FOLDER = Path(os.environ["ONWARD_RECORD_TO"])
+_MOST_BYTES = 1 << 20  # the emulator is a thousand times slower at vector arithmetic
+_call_here = harness._call
+
+
+def pytest_configure():
+    os.environ[harness.ALONE] = "1"
+    harness.MACHINES[:] = [replace(machine, lanes=16, registers=32) for machine in harness.MACHINES]
+    harness._call = _recorded
+    native.find_machine = lambda threads: Machine(16, 32, threads, bfloat16=True)
+    (FOLDER / "onednn").write_text(str(toolchain.find_onednn().library))
+
+
+def _recorded(kernel, inputs, outputs, threads):
+    for output in outputs:
+        output.fill(0)  # a kernel need not write padding
+    _call_here(kernel, _widened(inputs) if kernel.onednn else inputs, outputs, threads)
+    if sum(array.nbytes for array in (*inputs, *outputs)) <= _MOST_BYTES:
+        with mock.patch.dict(os.environ, ONWARD_CFLAGS="-march=cooperlake"):
+            (library,) = build([loading._unit(kernel)]).values()
+        shutil.copy(library, FOLDER)
+        content = _serialised(library.name, kernel, inputs, outputs, threads)
+        kind = "bfloat16" if kernel.onednn and inputs[1].dtype == BFLOAT16 else kernel.name.partition("(")[0]
+        (FOLDER / f"{kind.replace(' ', '-')}-{hashlib.sha256(content).hexdigest()[:12]}.call").write_bytes(
+            content
+        )
+    return outputs
+
+
+def _widened(inputs):
+    arguments = inputs[0].copy()
+    arguments[1] = 0  # `is_bfloat16` in onednn.h
+    return [arguments, *(x.astype(FLOAT32) for x in inputs[1:])]
+
+
+def _serialised(library, kernel, inputs, outputs, threads):
+    """A `Header` of replay.c, and then each tensor after its `Tensor`."""
+    numbers = np.array([threads, kernel.scratch, kernel.exact, len(inputs), len(outputs)], np.int64)
+    parts = [library.encode().ljust(64, b"\0"), numbers.tobytes()]
+    for array in (*inputs, *outputs):
+        parts += [np.array([array.nbytes, array.dtype == FLOAT32], np.int64).tobytes(), array.tobytes()]
+    return b"".join(parts)
