@@ -46,7 +46,7 @@ def compare(name, folder, options):
     ours = {
         f"Onward {target}, {mode}": (mode, settings | {"target": target})
         for target in options.target
-        for mode in options.onward
+        for mode in (options.onward if WORKLOADS[name].is_built_in else ["imported"])
     }
     Side(name, "files", folder, settings, {}).close()
     first, sides = {}, {}

@@ -18,6 +18,7 @@ class Workload:
     batch: int
     size: dict | None = None  # of a transformer other than the built-in one
     lr: float | None = None
+    is_built_in: bool = True
 
     @property
     def uses_adam(self):
@@ -43,9 +44,9 @@ class Workload:
         )
 
     def torch_model(self):
-        from benchmarks import twins
+        from benchmarks import foreign, twins
 
-        return twins.TWINS[self.model](self.info, **self.size or {})
+        return (twins.TWINS | foreign.FOREIGN)[self.model](self.info, **self.size or {})
 
 
 def _images(channels, size, classes=10):
@@ -66,4 +67,9 @@ WORKLOADS = {
     # At the start, float32 gradients of this network are 2% from float64 ones, in PyTorch too. At the
     # usual rate the sides' losses would part after one update; the rate changes neither time nor memory.
     "resnet50": Workload("resnet50", _images(3, 224, 1000), 16, lr=1e-4),
+    "mobilenet": Workload("mobilenet", _images(3, 128), 32, lr=1e-4, is_built_in=False),
+    "densenet": Workload("densenet", _images(3, 32), 32, is_built_in=False),
+    "unet": Workload("unet", _images(3, 96), 8, is_built_in=False),
+    "vit": Workload("vit", _images(3, 32), 32, is_built_in=False),
+    "gru": Workload("gru", _text(100), 32, is_built_in=False),
 }

@@ -1,7 +1,7 @@
 """A pytest plugin that writes down the kernel calls of the native tests, for replay.c to repeat elsewhere.
 
-Each kernel runs here, where the tests hold it against the portable target, and is compiled a second time for a
-processor with AVX-512 and bfloat16. For bfloat16 operands, the result here is oneDNN's on the same numbers in float32.
+Each kernel runs here, where the tests hold it against the portable target, and is compiled a second time
+for a processor with AVX-512 and bfloat16. In place of bfloat16, oneDNN here gets the same numbers as float32.
 """
 
 import hashlib
