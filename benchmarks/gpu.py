@@ -15,7 +15,9 @@ STEPS, ROUNDS = 30, 7
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument(
+        "workloads", nargs="*", default=[name for name, each in WORKLOADS.items() if each.is_built_in]
+    )
     parser.add_argument("--precision", choices=("fp32", "fp16", "bf16"), default="fp32")
     parser.add_argument("--device", default="cuda", help="cpu only tries this script out")
     options = parser.parse_args()

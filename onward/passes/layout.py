@@ -147,10 +147,13 @@ def _concat(node: Node, *parts: Value) -> _Result:
 
 
 def _along_axis(node: Node, x: Value, *rest: Value) -> _Result:
-    """Split, and Gather with a list of indices. On the last axis they would copy single elements."""
+    """Split, and Gather with a list of indices. On a last axis of pixels they would copy single elements."""
     base, layout = peel(x)
     axis = layout[node.attrs["axis"]]
-    if axis == x.ndim - 1 or node.outputs[0].ndim != x.ndim or not all(other.static for other in rest):
+    splits_channels = node.op == "Split" and _is_channels_last(layout)
+    if axis == x.ndim - 1 and not splits_channels:
+        return None
+    if node.outputs[0].ndim != x.ndim or not all(other.static for other in rest):
         return None
     outputs = emit(node.op, [base, *rest], {**node.attrs, "axis": axis}, outputs=len(node.outputs))
     return [y.transpose(layout) for y in outputs]

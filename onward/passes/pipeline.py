@@ -10,7 +10,7 @@ from onward.passes.fusion import fuse_batch_norms
 from onward.passes.kernels import fall_back_to_float32
 from onward.passes.layout import sink_transposes
 from onward.passes.lowering import Target, lower
-from onward.passes.native import fuse_loops, lower_products
+from onward.passes.native import fuse_loops, lower_concats, lower_products
 from onward.passes.pool_first import pool_first
 from onward.passes.precision import widen_without_kernel
 from onward.passes.products import fuse_products
@@ -43,7 +43,7 @@ def finish(graph: Graph, target: Target, memory: MemoryPlan = LEAN) -> Graph:
     graph = dumped("sink_transposes", simplify(sink_transposes(graph)))
     graph = dumped("fuse_products", fuse_products(graph, target))
     if target.native:
-        graph = dumped("lower_products", lower_products(graph, target))
+        graph = dumped("lower_products", lower_concats(lower_products(graph, target), target.native))
     graph = dumped("widen", simplify(fall_back_to_float32(widen_without_kernel(graph, target), [FLOAT64])))
     if target.native:
         graph = dumped("fuse_loops", fuse_loops(graph, target.native))

@@ -133,6 +133,13 @@ def test_attention_heads_are_not_copied():
     assert kernel_names(assert_agrees(graph_for(attend, arrays), arrays, MACHINES[0])) == ["product"] * 3
 
 
+@pytest.mark.parametrize(("factor", "kernels"), [(0.3, 1), (-8, 1), (1e-30, 3)])
+def test_moderate_factors_of_operands_cost_no_pass(factor, kernels):
+    arrays = normal(np.random.default_rng(0), a=(2, 9, 3, 8), b=(2, 9, 3, 8))
+    graph = graph_for(lambda a, b: (a * factor).moveaxis(2, 1) @ (b.moveaxis(1, 3) * (2 / factor)), arrays)
+    assert len(kernel_names(assert_agrees(graph, arrays, MACHINES[0]))) == kernels
+
+
 @pytest.mark.parametrize("shape", [(70, 45, 600), (3, 5, 5000), (64, 2, 9)])
 def test_state_accumulates_in_place(shape):
     m, n, k = shape

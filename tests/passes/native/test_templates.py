@@ -1,4 +1,4 @@
-"""The kernels that are templates: pooling, and the gradient of an embedding."""
+"""The kernels that are templates: pooling, the gradient of an embedding, and Concat."""
 
 import numpy as np
 import pytest
@@ -68,3 +68,17 @@ def test_segment_sums_agree_with_the_portable_target(seed):
     graph = graph_for(lambda rows, ids: segment_sum(rows, ids, count), arrays)
     (node,) = assert_agrees(graph, arrays, MACHINES[seed % len(MACHINES)]).nodes
     assert kernel_of(node).name == "SegmentSum"
+
+
+@pytest.mark.parametrize("seed", seeds(8, 40))
+def test_large_concatenations_agree_with_the_portable_target(seed):
+    rng = np.random.default_rng(seed)
+    shape, axis = rng.permutation([1, 5, 7, 4001])[: rng.integers(3, 5)], int(rng.integers(-3, 3))
+    shape[axis] = 1
+    widths = [*rng.choice([0, 1, 2, 9], rng.integers(1, 4)), 2**17 // shape.prod() + 1]
+    arrays, dtype = {}, rng.choice([np.float32, np.int64, np.uint8])
+    for i, shape[axis] in enumerate(rng.permutation(widths)):
+        arrays[f"x{i}"] = rng.integers(0, 250, shape).astype(dtype)
+    graph = graph_for(lambda *pieces: op.Concat(*pieces, axis=axis), arrays)
+    (node,) = assert_agrees(graph, arrays, MACHINES[seed % 2], tolerance=0).nodes
+    assert kernel_of(node).name == "Concat"

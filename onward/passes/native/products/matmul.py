@@ -16,7 +16,7 @@ from onward.passes.lowering import Target
 from onward.passes.native.arguments import MOST_ELEMENTS
 from onward.passes.native.onednn import in_bfloat16, multiply
 from onward.passes.native.products.contraction import Matrices, contract
-from onward.passes.native.products.views import View, view_of
+from onward.passes.native.products.views import Origin, View, origin_of
 
 _PRODUCTS = ("Gemm", "MatMul", "com.microsoft.FusedMatMul")
 _LEAST_FOR_BFLOAT16 = 16  # rows, columns and terms
@@ -48,11 +48,10 @@ class _Product:
         return y if self.addend is None or not self.beta else y + self.addend * self.beta
 
     def kernel(self, machine: Machine, written: View, shape: Shape) -> Value:
-        a, b = (_matrices(x, (*self.shape[:-2], *x.shape[-2:])) for x in (self.a, self.b))
-        addend = None if self.addend is None else _matrices(self.addend, self.shape)
-        return contract(
-            machine, a, b, written.layout(), shape, alpha=self.alpha, addend=addend, beta=self.beta
-        )
+        (a, of_a), (b, of_b) = (_matrices(x, (*self.shape[:-2], *x.shape[-2:])) for x in (self.a, self.b))
+        addend, of_addend = (None, 1) if self.addend is None else _matrices(self.addend, self.shape)
+        alpha, beta = self.alpha * of_a * of_b, self.beta * of_addend
+        return contract(machine, a, b, written.layout(), shape, alpha=alpha, addend=addend, beta=beta)
 
 
 def lower_products(graph: Graph, target: Target) -> Graph:
@@ -101,8 +100,9 @@ def _fits(x: Value) -> bool:
     return all(size > 0 for size in x.shape) and x.size < MOST_ELEMENTS
 
 
-def _matrices(x: Value, shape: Shape) -> Matrices:
-    data, view = view_of(x)
+def _matrices(x: Value, shape: Shape) -> tuple[Matrices, float]:
+    """With the factor that their elements lack."""
+    data, view, factor = origin_of(x)
     if not _fits(data) or not view.has_runs:
-        data, view = x, View.dense(x.shape)
-    return Matrices(data, view.expand(shape).layout())
+        data, view, factor = Origin.itself(x)
+    return Matrices(data, view.expand(shape).layout()), factor

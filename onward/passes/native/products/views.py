@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from onward.ir import Node, Shape, Value, ints_of
+from onward.ir import Node, Shape, Value, ints_of, scalar_of
 from onward.ir.schema import RESHAPES
 from onward.passes.layout import peel
 from onward.passes.native.products.contraction import Layout
@@ -74,15 +75,33 @@ class View:
         return Layout.of([loop for axis in batch for loop in axis], rows, columns, self.start)
 
 
-def view_of(x: Value) -> tuple[Value, View]:
-    """The earliest value whose elements `x` is a view of, and that view."""
-    node = None if x.static else x.made_by("Expand", "Gather", "Slice", "Split", "Transpose", *RESHAPES)
+class Origin(NamedTuple):
+    data: Value
+    view: View
+    factor: float = 1
+
+    @classmethod
+    def itself(cls, x: Value) -> Origin:
+        return cls(x, View.dense(x.shape))
+
+
+def origin_of(x: Value) -> Origin:
+    """The earliest value of whose elements `x` is a view, times a constant."""
+    node = (
+        None if x.static else x.made_by("Expand", "Gather", "Mul", "Slice", "Split", "Transpose", *RESHAPES)
+    )
     if node and all(operand.static for operand in node.operands[1:]):
-        data, earlier = view_of(node.operands[0])
-        for source, view in ((data, earlier), (node.operands[0], View.dense(node.operands[0].shape))):
-            if found := _applied(node, x, view):
-                return source, found
-    return x, View.dense(x.shape)
+        for data, view, factor in (origin_of(node.operands[0]), Origin.itself(node.operands[0])):
+            if node.op == "Mul" and (scale := scalar_of(node.operands[1])) and _is_moderate(factor * scale):
+                return Origin(data, view.expand(x.shape), factor * scale)
+            if node.op != "Mul" and (found := _applied(node, x, view)):
+                return Origin(data, found, factor)
+    return Origin.itself(x)
+
+
+def _is_moderate(factor: float) -> bool:
+    """Taken out of a sum, an extreme factor could make it overflow."""
+    return 2**-10 <= abs(factor) <= 2**10
 
 
 def _applied(node: Node, y: Value, view: View) -> View | None:

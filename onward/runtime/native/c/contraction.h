@@ -118,6 +118,7 @@ static void multiply_block(const Product *p, const Call *call, const Block *b, c
             pack(packed + packed_b(p), p->packed_row, PANEL, a);
             s.a = packed + packed_b(p), s.a_rows = TABLE(p, packed_rows), s.inner = TABLE(p, counting);
         }
+        if (row == rows.start) s.in_runs = in_vectors(s.inner, s.depth);
         for (int left = a.height; left > 0; left -= ROWS) {
             const float *panel = packed;
             for (int column = columns.start; column < columns.end; column += PANEL) {

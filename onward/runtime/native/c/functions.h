@@ -15,20 +15,33 @@ INLINE f32v sign_f32(f32v x) { return select_f32((x < 0) | (x > 0), with_sign_of
 INLINE f32v sqrt_f32(f32v x) {
     float lanes[LANES];
     store_f32(lanes, x, LANES);
-#pragma omp simd
+#pragma omp simd simdlen(LANES)
     for (int lane = 0; lane < LANES; lane++) lanes[lane] = __builtin_sqrtf(lanes[lane]);
     return load_f32(lanes, LANES);
 }
 
-/* exp(x) = 2^n exp(r) with |r| <= log(2) / 2. Results below 1.7e-38 are 0. */
-INLINE f32v exp_f32(f32v x) {
+INLINE f32v horner(f32v x, const float *coefficients, int count) {
+    f32v y = splat_f32(coefficients[count - 1]);
+#pragma GCC unroll 8
+    for (int i = count - 2; i >= 0; i--) y = multiply_add(y, x, splat_f32(coefficients[i]));
+    return y;
+}
+
+/* The constant term comes first. */
+#define POLYNOMIAL(x, ...) horner(x, (const float[]){__VA_ARGS__}, sizeof(float[]){__VA_ARGS__} / sizeof(float))
+
+/* exp(x) = 2^n exp(r) with |r| <= log(2) / 2, for results that are normal numbers. */
+INLINE f32v moderate_exp(f32v x) {
     const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
-    f32v shifted = x * 1.44269504f + rounder, n = shifted - rounder;
-    f32v r = (x - n * 0x1.62e4p-1f) - n * 0x1.7f7d1cp-20f, square = r * r;
-    f32v rest = (0.5f + r * 0.166665239f) +
-                square * ((0.0416663247f + r * 0.00836841671f) + square * 0.00139429754f);
-    f32v y = (f32v)((u32v)(1 + (r + square * rest)) + ((u32v)shifted << 23));
-    return (f32v)((i32v)select_f32(x <= 88.7228317f, y, x + INF) & ~(x < -87));
+    f32v shifted = POLYNOMIAL(x, rounder, 1.44269504f), n = shifted - rounder;
+    f32v r = multiply_add(n, splat_f32(-0x1.7f7d1cp-20f), multiply_add(n, splat_f32(-0x1.62e4p-1f), x));
+    f32v y = POLYNOMIAL(r, 1, 1, 0.5f, 0.166665239f, 0.0416663247f, 0.00836841671f, 0.00139429754f);
+    return (f32v)((u32v)y + ((u32v)shifted << 23));
+}
+
+/* Results below 1.7e-38 are 0. */
+INLINE f32v exp_f32(f32v x) {
+    return (f32v)((i32v)select_f32(x <= 88.7228317f, moderate_exp(x), x + INF) & ~(x < -87));
 }
 
 /* log(m 2^e) = e log(2) + 2 atanh((m - 1) / (m + 1)) with m from sqrt(1/2) to sqrt(2). */
@@ -37,7 +50,7 @@ INLINE f32v log_f32(f32v x) {
     i32v exponent = (bits - 0x3f3504f3) >> 23;
     f32v m = (f32v)((u32v)bits - ((u32v)exponent << 23)), e = CONVERT(exponent - (subnormal & 23), f32v);
     f32v s = (m - 1) / (m + 1), q = s * s;
-    f32v y = 2 * s + s * q * (2.f / 3 + q * (2.f / 5 + q * (2.f / 7 + q * (2.f / 9))));
+    f32v y = 2 * s + s * q * POLYNOMIAL(q, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9);
     y = select_f32(x < INF, e * 0x1.62e4p-1f + (y + e * 0x1.7f7d1cp-20f), x);
     return select_f32(x == 0, splat_f32(-INF), select_f32(x < 0, splat_f32(NOT_A_NUMBER), y));
 }
@@ -46,18 +59,18 @@ INLINE f32v sigmoid_f32(f32v x) { return 1 / (1 + exp_f32(-x)); }
 
 INLINE f32v tanh_f32(f32v x) {
     f32v a = abs_f32(x), q = x * x;
-    f32v series = a + a * q * (-1.f / 3 + q * (2.f / 15 + q * (-17.f / 315 + q * (62.f / 2835))));
+    f32v series = multiply_add(a * q, POLYNOMIAL(q, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835), a);
     return with_sign_of(x, select_f32(a < 0.3f, series, 1 - 2 / (exp_f32(a + a) + 1)));
 }
 
 /* Least-squares fits: of erf(a) / a below 1, and of log(erfc(a)) from 1 to 4, beyond which erf is 1. */
 INLINE f32v erf_f32(f32v x) {
     f32v a = abs_f32(x), q = x * x, t = select_f32(a > 4, splat_f32(3), a - 1);
-    f32v near = -0.0268543288f + q * (0.00518931194f + q * (-0.0008018855f + q * 7.88249712e-05f));
-    near = a + a * (0.12837917f + q * (-0.376126269f + q * (0.112835975f + q * near)));
-    f32v far = -0.0412958059f + t * (0.00955531123f + t * (-0.00159620512f + t * 0.000131959344f));
-    far = -1.84960557f + t * (-2.63896263f + t * (-0.84316947f + t * far));
-    return with_sign_of(x, select_f32(a < 1, near, 1 - exp_f32(far)));
+    f32v near = POLYNOMIAL(q, 0.12837917f, -0.376126269f, 0.112835975f, -0.0268543288f, 0.00518931194f,
+                           -0.0008018855f, 7.88249712e-05f);
+    f32v far = POLYNOMIAL(t, -1.84960557f, -2.63896263f, -0.84316947f, -0.0412958059f, 0.00955531123f,
+                          -0.00159620512f, 0.000131959344f);
+    return with_sign_of(x, select_f32(a >= 1, 1 - moderate_exp(far), multiply_add(a, near, a)));
 }
 
 /* Indices into `size` elements, from the end if negative. A wrong one in `n` lanes sets `*failed`. */

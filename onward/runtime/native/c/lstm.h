@@ -32,7 +32,7 @@ static void multiply(const Sweep *p, const float *packed, Range rows, const floa
     const size_t depth = depth_of(p), columns = columns_of(p);
     /* A group of panels stays in the cache while all rows pass it. */
     const int group = round_up(1 + (1 << 12) / depth, PANEL);
-    Strip s = {a, addend ? addend : c, c, .inner = TABLE(p, counting), .depth = depth};
+    Strip s = {a, addend ? addend : c, c, .inner = TABLE(p, counting), .depth = depth, depth / RUN * RUN};
     s.alpha = 1, s.beta = addend != NULL;
     for (int first = 0; first < columns; first += group)
         for (int row = rows.start; row < rows.end; row += ROWS) {

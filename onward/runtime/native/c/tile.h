@@ -4,7 +4,7 @@
 
 #include "arguments.h"
 
-enum { ROWS = 6, PANEL = VECTORS * LANES };
+enum { ROWS = 6, PANEL = VECTORS * LANES, RUN = LANES == 8 ? 8 : 4 };
 
 /* A few rows of c = alpha * a @ b + beta * addend. */
 typedef struct {
@@ -13,6 +13,7 @@ typedef struct {
     const int32_t *a_rows, *addend_rows, *c_rows; /* where each row starts */
     const int32_t *inner;                         /* where the terms of a sum lie in a row of `a` */
     int depth;                                    /* how many there are */
+    int in_runs;                                  /* how many of the first come in runs of RUN neighbours */
     float alpha, beta;
 } Strip;
 
@@ -33,6 +34,21 @@ static __attribute__((noinline)) void finish_last_columns(const Strip *s, const 
     }
 }
 
+INLINE void add_term(const int rows, const int vectors, f32v sums[][VECTORS], const float **a, ptrdiff_t k,
+                     const float *panel) {
+    f32v b[VECTORS];
+    UNROLLED for (int j = 0; j < vectors; j++) b[j] = load(panel + j * LANES);
+    UNROLLED for (int i = 0; i < rows; i++)
+        UNROLLED for (int j = 0; j < vectors; j++) {
+#ifdef HAS_VFMADD
+            /* Left to itself, the compiler moves the sums from register to register. */
+            __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sums[i][j]) : "v"(splat_f32(a[i][k])), "v"(b[j]));
+#else
+            sums[i][j] += a[i][k] * b[j];
+#endif
+        }
+}
+
 /* `rows` and `vectors` are constants: `height` rounded up to an even number, and what `width` takes. */
 INLINE void multiply_tile(const int rows, const int vectors, const Strip *s, const float *panel,
                                  int height, int column, int width) {
@@ -46,15 +62,14 @@ INLINE void multiply_tile(const int rows, const int vectors, const Strip *s, con
         UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = (f32v){0};
     }
     const int32_t *inner = s->inner, *end = inner + s->depth;
+    /* A core that is shared with another thread runs out of instruction slots before it runs out of units. */
+    if (rows == ROWS && vectors == VECTORS)
+        for (const int32_t *runs_end = inner + s->in_runs; inner != runs_end; inner += RUN) {
+            const ptrdiff_t k = *inner;
+            UNROLLED for (int t = 0; t < RUN; t++, panel += PANEL) add_term(rows, vectors, sums, a, k + t, panel);
+        }
 #pragma GCC unroll 2
-    do {
-        const ptrdiff_t k = *inner;
-        f32v b[VECTORS];
-        UNROLLED for (int j = 0; j < vectors; j++) b[j] = load(panel + j * LANES);
-        UNROLLED for (int i = 0; i < rows; i++)
-            UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += a[i][k] * b[j];
-        panel += PANEL;
-    } while (++inner != end);
+    for (; inner != end; inner++, panel += PANEL) add_term(rows, vectors, sums, a, *inner, panel);
     const int whole = width == vectors * LANES;
     const Strip own = *s;
     const float alpha = own.alpha, beta = own.beta;

@@ -54,6 +54,25 @@ INLINE i64v select_i64(i32v which, i64v a, i64v b) {
     return (wide & a) | (~wide & b);
 }
 
+/* Set if one x86 instruction multiplies and adds whole vectors. */
+#if LANES == 16 ? defined(__AVX512F__) : defined(__FMA__)
+#define HAS_VFMADD
+#endif
+
+/* a * b + c, rounded once where the processor can, whatever the compiler may do with other sums. */
+INLINE f32v multiply_add(f32v a, f32v b, f32v c) {
+#if defined(HAS_VFMADD) && LANES == 16
+    return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4 /* the current rounding */);
+#elif defined(HAS_VFMADD) && LANES == 8
+    return __builtin_ia32_vfmaddps256(a, b, c);
+#elif defined(__FP_FAST_FMAF)
+#define FUSED_LANE(lane) __builtin_fmaf(a[lane], b[lane], c[lane])
+    return (f32v)EACH_LANE(FUSED_LANE);
+#else
+    return a * b + c;
+#endif
+}
+
 /* True in the first `n` lanes. */
 INLINE i32v first_lanes(int n) { return (i32v)EACH_LANE(LANE_NUMBER) < n; }
 

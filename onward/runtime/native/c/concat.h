@@ -1,0 +1,27 @@
+/* Each row of the result is one row of each input after the first, side by side. */
+#include <string.h>
+
+#include "arguments.h"
+
+typedef struct {
+    int32_t rows, inputs;
+    Table starts; /* the bytes of a row before each input's, and then all of them */
+} Pieces;
+
+const char *run(const Call *call) {
+    const Pieces *p = call->in[0];
+    const int32_t *starts = TABLE(p, starts), row_bytes = starts[p->inputs];
+#pragma omp parallel
+    {
+        /* By bytes, since there may be a single row. */
+        const Range own = part_of(p->rows * row_bytes, 64, omp_get_thread_num(), omp_get_num_threads());
+        for (int row = own.start / row_bytes; row * row_bytes < own.end; row++)
+            for (int i = 0; i < p->inputs; i++) {
+                const int width = starts[i + 1] - starts[i], at = row * row_bytes + starts[i];
+                const int first = at < own.start ? own.start - at : 0, end = least(width, own.end - at);
+                const char *piece = (const char *)call->in[1 + i] + row * width;
+                if (first < end) memcpy((char *)call->out[0] + at + first, piece + first, end - first);
+            }
+    }
+    return NULL;
+}
