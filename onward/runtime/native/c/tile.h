@@ -42,7 +42,8 @@ INLINE void add_term(const int rows, const int vectors, f32v sums[][VECTORS], co
         UNROLLED for (int j = 0; j < vectors; j++) {
 #ifdef HAS_VFMADD
             /* Left to itself, the compiler moves the sums from register to register. */
-            __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sums[i][j]) : "v"(splat_f32(a[i][k])), "v"(b[j]));
+            const f32v x = splat_f32(a[i][k]);
+            __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sums[i][j]) : "v"(x), "v"(b[j]));
 #else
             sums[i][j] += a[i][k] * b[j];
 #endif
@@ -62,14 +63,23 @@ INLINE void multiply_tile(const int rows, const int vectors, const Strip *s, con
         UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = (f32v){0};
     }
     const int32_t *inner = s->inner, *end = inner + s->depth;
-    /* A core that is shared with another thread runs out of instruction slots before it runs out of units. */
+    /* One look at the table serves a run. Only the whole tile is worth the time to compile that. */
     if (rows == ROWS && vectors == VECTORS)
         for (const int32_t *runs_end = inner + s->in_runs; inner != runs_end; inner += RUN) {
             const ptrdiff_t k = *inner;
-            UNROLLED for (int t = 0; t < RUN; t++, panel += PANEL) add_term(rows, vectors, sums, a, k + t, panel);
+            UNROLLED for (int t = 0; t < RUN; t++, panel += PANEL)
+                add_term(rows, vectors, sums, a, k + t, panel);
         }
 #pragma GCC unroll 2
     for (; inner != end; inner++, panel += PANEL) add_term(rows, vectors, sums, a, *inner, panel);
+    if (rows == ROWS && vectors == VECTORS && height == ROWS && width == PANEL && !s->beta) {
+        const Strip own = *s; /* the usual case, without the branches below */
+        UNROLLED for (int i = 0; i < rows; i++) {
+            float *c = own.c + own.c_rows[i] + column;
+            UNROLLED for (int j = 0; j < vectors; j++) store(c + j * LANES, sums[i][j] * own.alpha);
+        }
+        return;
+    }
     const int whole = width == vectors * LANES;
     const Strip own = *s;
     const float alpha = own.alpha, beta = own.beta;
