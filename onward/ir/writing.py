@@ -76,11 +76,11 @@ def fill(initializer: onnx.TensorProto, array: Array) -> None:
 
 def attribute_proto(op: str, name: str, value: Any) -> onnx.AttributeProto:
     if isinstance(value, np.ndarray):
-        return onnx_ir.to_proto(onnx_ir.AttrTensor(name, onnx_ir.tensor(value)))
+        return onnx_ir.serde.serialize_attribute(onnx_ir.AttrTensor(name, onnx_ir.tensor(value)))
     schema = schema_of(op)
     declared = schema.attributes.get(name) if schema else None
     kind = onnx_ir.AttributeType(attribute_type(declared)) if declared else None
-    return onnx_ir.to_proto(onnx_ir.convenience.convert_attribute(name, value, kind))
+    return onnx_ir.serde.serialize_attribute(onnx_ir.convenience.convert_attribute(name, value, kind))
 
 
 @lru_cache(maxsize=1024)

@@ -3,8 +3,11 @@
 import hashlib
 import os
 import re
+import time
+from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +22,9 @@ from onward.runtime.native.toolchain import (
     find_onednn,
     run_compiler,
 )
+
+_KEPT_SECONDS = 30 * 24 * 3600
+_OWN_FILE = re.compile(r"(?P<key>[0-9a-f]{32})\.(c|so|lock|\d+\.partial)")
 
 
 class Unit(NamedTuple):
@@ -44,6 +50,9 @@ def build(units: Iterable[Unit]) -> dict[Unit, Path]:
     try:
         folder = _private_folder()
         jobs = {unit: _job(unit, folder) for unit in units}
+        for job in jobs.values():
+            with suppress(OSError):  # it is new, or the folder is read-only
+                os.utime(job.library)
         missing = [job for job in jobs.values() if not _is_whole(job.library)]
         missing.sort(key=lambda job: -len(job.source))
         with ThreadPoolExecutor(len(allowed_cores())) as pool:
@@ -51,6 +60,8 @@ def build(units: Iterable[Unit]) -> dict[Unit, Path]:
             list(pool.map(lambda job: _compile(job, wait=False), missing))
         for job in missing:
             _compile(job, wait=True)
+        if missing:
+            _evict(folder)
     except (OSError, RuntimeError) as error:
         raise NativeUnavailable(f"the kernel cache cannot be used (ONWARD_KERNEL_CACHE): {error}") from None
     return {unit: job.library for unit, job in jobs.items()}
@@ -63,6 +74,19 @@ def _private_folder() -> Path:
     if status.st_uid != os.getuid() or status.st_mode & 0o002:  # what lies there will be run
         raise PermissionError(f"other users can write to {folder}")
     return folder
+
+
+def _evict(folder: Path) -> None:
+    """Deletes the files of kernels that have long been unused, and no others: a user may name any folder."""
+    by_key = defaultdict(list)
+    for path in folder.iterdir():
+        if own := _OWN_FILE.fullmatch(path.name):
+            by_key[own["key"]].append(path)
+    for paths in by_key.values():
+        with suppress(OSError):  # another process was first
+            if all(path.stat().st_mtime < time.time() - _KEPT_SECONDS for path in paths):
+                for path in paths:
+                    path.unlink()
 
 
 def _job(unit: Unit, folder: Path) -> _Job:

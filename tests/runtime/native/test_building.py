@@ -1,4 +1,5 @@
 import ctypes
+import os
 
 import pytest
 
@@ -39,6 +40,19 @@ def test_a_damaged_library_is_compiled_again(compiles):
     (path,) = build(UNITS[:1]).values()
     path.write_bytes(path.read_bytes()[:2000])
     assert ctypes.CDLL(str(build(UNITS[:1])[UNITS[0]])).number() == 0
+
+
+def test_a_compile_evicts_the_kernels_that_have_long_been_unused(compiles):
+    used, unused = build(UNITS[:2]).values()
+    foreign = used.with_name("notes.c")
+    foreign.write_text("")
+    for path in used.parent.iterdir():
+        os.utime(path, (0, 0))
+    new = build([UNITS[0], UNITS[2]])[UNITS[2]]
+    assert {path.stem for path in used.parent.iterdir()} == {used.stem, new.stem, "notes"}
+    assert used.with_suffix(".c").exists()
+    assert ctypes.CDLL(str(build(UNITS[1:2])[UNITS[1]])).number() == 1
+    assert (unused.exists(), compiles()) == (True, 4)
 
 
 def test_a_failure_leaves_no_library(compiles, tmp_path):
