@@ -188,3 +188,13 @@ def test_no_name_reaches_the_source():
         graph = graph_for(lambda x: {"secret": op.Softmax(x)}, arrays)
     (kernel,) = filter(None, map(kernel_of, finished(graph, MACHINE).nodes))
     assert "secret" not in kernel.source
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
+def test_a_gather_of_one_known_index_is_no_op_of_its_own(dtype):
+    def picks(x):
+        x = x.astype(dtype)
+        return [x.take(index, axis).mT.astype(FLOAT32) for index, axis in ((1, 0), (-2, -1), ([3], 1))]
+
+    arrays = {"x": normal(3, 5, 20)}
+    assert standard_ops(assert_agrees(graph_for(picks, arrays), arrays, MACHINE, tolerance=0)) == []
