@@ -4,18 +4,16 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 from onward.errors import OnwardError, OnwardWarning
+from onward.frontend.compiler import Compiled
 from onward.passes import Target
 from onward.runtime import Device
 from onward.runtime.cores import allowed_cores
 from onward.runtime.native import NativeUnavailable, find_machine, load_library
-from onward.training.bfloat16 import uses_bfloat16
+from onward.training.bfloat16 import find_fault, uses_bfloat16
 
 TARGETS = ("auto", "portable", "native")
-
-_Compiled = TypeVar("_Compiled")
 
 
 class TargetChoice:
@@ -45,12 +43,23 @@ class TargetChoice:
     def name(self) -> str:
         return "native" if self.target.native else "portable"
 
-    def compile(self, compile_for: Callable[[Target], _Compiled]) -> _Compiled:
+    def compile(self, compile_for: Callable[[Target], Compiled]) -> Compiled:
         try:
-            return compile_for(self.target)
+            compiled = compile_for(self.target)
+            return compiled if self._keeps_bfloat16(compiled) else compile_for(self.target)
         except NativeUnavailable as error:
             self._give_up(error)
         return compile_for(self.target)
+
+    def _keeps_bfloat16(self, compiled: Compiled) -> bool:
+        machine = self.target.native
+        if machine and machine.bfloat16 and (fault := find_fault(compiled.segments, machine.threads)):
+            self.target = Target(native=replace(machine, bfloat16=False))
+            warnings.warn(
+                f"The processor's bfloat16 arithmetic is not used: {fault}.", OnwardWarning, stacklevel=5
+            )
+            return False
+        return True
 
     def _give_up(self, reason: NativeUnavailable) -> None:
         if self._name == "native":

@@ -4,7 +4,6 @@
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "kernel.h"
 
@@ -25,15 +24,29 @@ static void *take(FILE *file, void *to, size_t bytes) {
     return to;
 }
 
-static int agree(const float *found, const float *expected, size_t count, double tolerance) {
+static const char *difference(int output, size_t element, double found, double expected) {
+    static char message[128];
+    snprintf(message, sizeof message, "output %d has %g at %zu, not %g", output, found, element, expected);
+    return message;
+}
+
+static const char *compare_floats(int output, const float *found, const float *expected, size_t count,
+                                  double tolerance) {
     double largest = 0;
     for (size_t i = 0; i < count; i++)
         if (isfinite(expected[i])) largest = fmax(largest, fabs(expected[i]));
     for (size_t i = 0; i < count; i++) {
         int same = found[i] == expected[i] || (isnan(found[i]) && isnan(expected[i]));
-        if (!same && !(fabs(found[i] - expected[i]) <= tolerance * largest)) return 0;
+        if (!same && !(fabs(found[i] - expected[i]) <= tolerance * largest))
+            return difference(output, i, found[i], expected[i]);
     }
-    return 1;
+    return NULL;
+}
+
+static const char *compare_bytes(int output, const uint8_t *found, const uint8_t *expected, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (found[i] != expected[i]) return difference(output, i, found[i], expected[i]);
+    return NULL;
 }
 
 static const char *call_once(const Header *h, void **in, void **out) {
@@ -66,10 +79,10 @@ static const char *replay(FILE *file) {
     const char *message = call_once(&h, recorded, found + h.inputs);
     for (int i = 0; i < count; i++) {
         const size_t bytes = tensors[i].bytes;
-        if (found[i] && !message &&
-            (tensors[i].is_float ? !agree(found[i], recorded[i], bytes / 4, h.exact ? 0 : TOLERANCE)
-                                 : memcmp(found[i], recorded[i], bytes)))
-            message = "a result differs";
+        const double tolerance = h.exact ? 0 : TOLERANCE;
+        if (found[i] && !message)
+            message = tensors[i].is_float ? compare_floats(i - h.inputs, found[i], recorded[i], bytes / 4, tolerance)
+                                          : compare_bytes(i - h.inputs, found[i], recorded[i], bytes);
         free(recorded[i]), free(found[i]);
     }
     return message;

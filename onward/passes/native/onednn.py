@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onward.ir import Array, Shape, TensorType, Value, Window, emit
-from onward.ir.native import Kernel, Machine, call_kernel
+from onward.ir import Array, Node, Shape, TensorType, Value, Window, array_of, constant, emit
+from onward.ir.native import Kernel, Machine, call_kernel, kernel_of
 from onward.ir.own_ops import AGAIN
 from onward.ir.schema import RESHAPES
 from onward.ir.types import BFLOAT16, FLOAT32
@@ -16,6 +16,7 @@ from onward.passes.layout import peel, transposed
 from onward.passes.native.arguments import arguments, source_of
 
 _REARRANGING = ("Expand", "Slice", "Transpose", *RESHAPES)
+_IS_BFLOAT16 = 1  # its place among the arguments
 
 
 class Kind(IntEnum):
@@ -56,6 +57,19 @@ def call(
         fields += [np.array(window.strides), gaps, np.array(window.before), np.array(window.after)]
     kernel = Kernel("oneDNN", source_of("onednn.h", machine), onednn=True)
     return call_kernel(kernel, [arguments(*fields), *operands], [TensorType(FLOAT32, shape)])[0]
+
+
+def takes_bfloat16(node: Node) -> bool:
+    kernel = kernel_of(node)
+    return kernel is not None and kernel.onednn and node.operands[1].dtype == BFLOAT16
+
+
+def in_float32(node: Node, *operands: Value) -> Value:
+    """The same call on other bfloat16 operands, which oneDNN gets as float32."""
+    fields = array_of(node.operands[0]).copy()
+    fields[_IS_BFLOAT16] = False
+    inputs = [constant(fields), *(x.astype(FLOAT32) for x in operands)]
+    return emit(node.op, inputs, node.attrs, types=[node.outputs[0].type])[0]
 
 
 def multiply(machine: Machine, a: Value, b: Value) -> Value:

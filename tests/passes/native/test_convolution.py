@@ -61,6 +61,13 @@ def force(monkeypatch, form):
     monkeypatch.setattr(convolution, "_form", lambda conv, kind: form(conv))
 
 
+def prefer_library(monkeypatch):
+    def form(conv, kind):
+        return Library(conv) if suits_library(conv, kind) else Direct(conv)
+
+    monkeypatch.setattr(convolution, "_form", form)
+
+
 @pytest.mark.parametrize("seed", seeds(10, 150))
 @pytest.mark.parametrize("form", [Direct, Depthwise])
 def test_each_form_takes_any_geometry(form, seed, monkeypatch):
@@ -102,7 +109,7 @@ def test_the_library_on_common_layers(layer, monkeypatch):
 @pytest.mark.long
 @pytest.mark.parametrize("seed", range(300))
 def test_the_library_on_all_that_it_may_get(seed, monkeypatch):
-    force(monkeypatch, lambda conv: Library(conv) if suits_library(conv.window) else Direct(conv))
+    prefer_library(monkeypatch)
     case = random_case(np.random.default_rng(seed), depthwise=seed % 3 == 0)
     assert_agrees(*case, MACHINES[seed % len(MACHINES)], TOLERANCE)
 

@@ -60,7 +60,7 @@ def _described(
 
 
 def _choose(conv: Convolution, kind: Kind, *operands: Value) -> tuple[Form, Sequence[Value]]:
-    gains = suits_library(conv.window) and not conv.is_depthwise
+    gains = suits_library(conv, kind, bfloat16=True) and not conv.is_depthwise
     if narrow := gains and in_bfloat16(conv.machine, *operands):
         return Library(conv), narrow
     return _form(conv, kind), operands
@@ -76,4 +76,4 @@ def _form(conv: Convolution, kind: Kind) -> Form:
         library_wins = conv.groups == 1 and conv.channels <= _COLORS and conv.window.taps > 1
     else:  # a product's vectors would be mostly empty
         library_wins = conv.groups > 1 and min(conv.channels, conv.filters) < conv.groups * conv.machine.lanes
-    return Library(conv) if library_wins and suits_library(conv.window) else Direct(conv)
+    return Library(conv) if library_wins and suits_library(conv, kind) else Direct(conv)

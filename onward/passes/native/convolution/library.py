@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
-from onward.ir import Shape, Value, Window
+from onward.ir import Shape, Value
 from onward.passes.native.convolution.geometry import Convolution
 from onward.passes.native.onednn import Kind, Tensor, call
+
+_CHANNEL_BLOCK = 16
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,23 @@ class Library:
         )
 
 
-def suits_library(window: Window) -> bool:
+def suits_library(conv: Convolution, kind: Kind, *, bfloat16: bool = False) -> bool:
     """oneDNN has fast kernels for up to three axes, as long as each window reaches into the image."""
+    window = conv.window
+    if kind == Kind.WEIGHT_GRADIENT and _spoils_weight_gradient(conv, bfloat16=bfloat16):
+        return False
     reach = [(size - 1) * dilation for size, dilation in zip(window.kernel, window.dilations, strict=True)]
     pads = zip(window.before + window.after, reach * 2, strict=True)
     return window.rank <= 3 and all(0 <= pad <= most for pad, most in pads)
+
+
+def _spoils_weight_gradient(conv: Convolution, *, bfloat16: bool) -> bool:
+    window, strided = conv.window, max(conv.window.strides) > 1
+    # It writes past a workspace: https://github.com/uxlfoundation/oneDNN/issues/6035
+    if window.taps == 1 and strided and conv.channels // conv.groups % _CHANNEL_BLOCK:
+        return True
+    # Version 3.2 gave wrong sums for some of these on an emulated processor.
+    return bfloat16 and (window.rank == 3 or (strided and window.output[-1] == 1))
 
 
 def _image(shape: Shape) -> Tensor:

@@ -36,7 +36,11 @@ def reduced_axes(node: Node) -> list[int] | None:
 
 def _through_float32(node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
     computes = node.op in ELEMENTWISE or node.op in REDUCTIONS or node.op in _EXPANSIONS
-    if not computes or node.op in ("Cast", "Gather", "Identity") or all(x.dtype != BFLOAT16 for x in node.operands):
+    if (
+        not computes
+        or node.op in ("Cast", "Gather", "Identity")
+        or all(x.dtype != BFLOAT16 for x in node.operands)
+    ):
         return None
     wide = [x.astype(FLOAT32) if x is not None and x.dtype == BFLOAT16 else x for x in inputs]
     types = [TensorType(FLOAT32, y.shape) if y.dtype == BFLOAT16 else y.type for y in node.outputs]
