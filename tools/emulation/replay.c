@@ -1,5 +1,6 @@
 /* Repeats the kernel calls that record.py wrote into the files that it is given, and compares the results. */
 #include <dlfcn.h>
+#include <malloc.h>
 #include <math.h>
 #include <omp.h>
 #include <stdio.h>
@@ -90,6 +91,7 @@ static const char *replay(FILE *file) {
 
 int main(int count, char **paths) {
     int failed = 0;
+    mallopt(M_PERTURB, 0x100); /* new memory holds NaN */
     for (int i = 1; i < count; i++) {
         FILE *file = fopen(paths[i], "rb");
         const char *message = file ? replay(file) : "cannot be read";

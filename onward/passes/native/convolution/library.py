@@ -51,7 +51,7 @@ def _spoils_weight_gradient(conv: Convolution, *, bfloat16: bool) -> bool:
     # It writes past a workspace: https://github.com/uxlfoundation/oneDNN/issues/6035
     if window.taps == 1 and strided and conv.channels // conv.groups % _CHANNEL_BLOCK:
         return True
-    # Version 3.2 gave wrong sums for some of these on an emulated processor.
+    # For some of these, version 3.2 adds up memory that it never wrote (seen on an emulated processor).
     return bfloat16 and (window.rank == 3 or (strided and window.output[-1] == 1))
 
 

@@ -4,6 +4,7 @@
    that oneDNN may lay out as it likes is reordered on the way in or out. */
 #include <dnnl.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "arguments.h"
 
@@ -154,11 +155,15 @@ const char *setup(void **state, size_t *scratch, int threads) {
 
 const char *run(const Call *call) {
     State *s = call->state;
-    if (!s->engine) prepare(s, call->in[0]);
+    const Problem *p = call->in[0];
+    const int is_first = !s->engine;
+    if (is_first) prepare(s, p);
     if (s->status) return "oneDNN cannot compute this convolution or product; use the portable target";
     char *block = aligned_alloc(ALIGNMENT, s->bytes);
     if (!block) return "out of memory";
-    execute(s, call->in[0], call, block);
+    /* If oneDNN reads what it never wrote, the trainer's check must see NaN and not harmless zeros. */
+    if (is_first && p->is_bfloat16) memset(block, 0xff, s->bytes);
+    execute(s, p, call, block);
     free(block);
     return s->status ? "oneDNN failed in a convolution or product; use the portable target" : NULL;
 }
