@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -87,20 +88,27 @@ def _probe(name: str, extra_flags: str) -> Compiler:
 
 @cache
 def find_onednn() -> OneDnn:
-    """That of the extra `native`, or else the system's if it is version 3 on OpenMP."""
-    try:
+    """That under DNNLROOT, else that of the extra `native`, else the system's."""
+    if (named := os.environ.get("DNNLROOT")) and (found := _installed_under(Path(named))):
+        return found
+    with suppress(metadata.PackageNotFoundError):
         return OneDnn(
             _in_wheel("onednn-devel-cpu-gomp", "include/dnnl.h").parent,
             _in_wheel("onednn-cpu-gomp", "libdnnl.so.3"),
         )
-    except metadata.PackageNotFoundError:
-        pass
-    for root in map(Path, filter(None, (os.environ.get("DNNLROOT"), sys.prefix, "/usr/local", "/usr"))):
-        config = root / "include/oneapi/dnnl/dnnl_config.h"
-        libraries = [*root.glob("lib*/libdnnl.so.3"), *root.glob("lib/*-linux-gnu/libdnnl.so.3")]
-        if libraries and config.is_file() and re.search(r"CPU_RUNTIME DNNL_RUNTIME_OMP", config.read_text()):
-            return OneDnn(root / "include", libraries[0])
+    for root in (sys.prefix, "/usr/local", "/usr"):
+        if found := _installed_under(Path(root)):
+            return found
     raise NativeUnavailable("oneDNN is missing (pip install 'onward[native]')")
+
+
+def _installed_under(root: Path) -> OneDnn | None:
+    """Only version 3 on OpenMP will do."""
+    config = root / "include/oneapi/dnnl/dnnl_config.h"
+    libraries = [*root.glob("lib*/libdnnl.so.3"), *root.glob("lib/*-linux-gnu/libdnnl.so.3")]
+    if libraries and config.is_file() and re.search(r"CPU_RUNTIME DNNL_RUNTIME_OMP", config.read_text()):
+        return OneDnn(root.absolute() / "include", libraries[0].absolute())
+    return None
 
 
 def _in_wheel(wheel: str, ending: str) -> Path:

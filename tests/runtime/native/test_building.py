@@ -5,6 +5,7 @@ import pytest
 
 from onward.runtime.native import NativeUnavailable
 from onward.runtime.native.building import Unit, build
+from onward.runtime.native.toolchain import find_onednn
 from tests.launching import finish, start
 from tests.passes.native.harness import needs_native
 
@@ -66,3 +67,13 @@ def test_a_cache_that_others_can_write_is_refused(compiles, tmp_path):
     (tmp_path / "a cache").chmod(0o777)
     with pytest.raises(NativeUnavailable, match="other users"):
         build(UNITS)
+
+
+@pytest.mark.parametrize("runtime", ["OMP", "TBB"])
+def test_a_named_onednn_comes_first_if_it_runs_on_openmp(tmp_path, monkeypatch, runtime):
+    library, config = tmp_path / "lib/libdnnl.so.3", tmp_path / "include/oneapi/dnnl/dnnl_config.h"
+    for path in (library, config):
+        path.parent.mkdir(parents=True)
+        path.write_text(f"#define DNNL_CPU_RUNTIME DNNL_RUNTIME_{runtime}\n")
+    monkeypatch.setenv("DNNLROOT", str(tmp_path))
+    assert (find_onednn.__wrapped__().library == library) == (runtime == "OMP")
