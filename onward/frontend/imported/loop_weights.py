@@ -12,12 +12,13 @@ def carried_weights(node: onnx_ir.Node) -> list[int]:
         return []
     body = attribute.as_graph()
     carried = zip(node.inputs[2:], node.outputs, body.outputs[1:], strict=False)
-    return [
+    places = [
         place
         for place, (given, last, _) in enumerate(carried)
         if _is_stored_float(given) and is_passed_on(body, place) and not last.is_graph_output()
-        if list(body.outputs).count(body.inputs[2 + place]) <= (body.outputs[1 + place].producer() is None)
+        if not any(y is body.inputs[2 + place] for i, y in enumerate(body.outputs) if i != 1 + place)
     ]
+    return places if len(places) < len(node.outputs) else []  # a node needs an output
 
 
 def stop_carrying(loop: onnx_ir.Node, places: list[int]) -> None:

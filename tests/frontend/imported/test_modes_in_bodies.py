@@ -170,6 +170,13 @@ def test_dropout_draws_a_mask_for_each_trip_and_its_gradient_uses_it(kind):
     assert train(model.freeze("drop"), ones, ones, "mse") == [0]
 
 
+def test_a_loop_that_carried_weights_takes_a_new_head(tmp_path):
+    original = model_from(f"g (float[N, 4] x) => (float[N, 4] y) {{ {CARRIED} }}", WEIGHTS)
+    model = onward.load(original).new_head(3, replace=False)
+    assert moved(model, X, np.arange(8) % 3) > set("wpqrs")
+    close(run(exported(model, tmp_path), X)[0], model(X))
+
+
 def test_a_zero_bias_that_a_loop_carries_is_a_parameter():
     nodes = f"""{THRICE}
         y, w1, b1 = Loop(three, yes, x, w, b) <body = body ({HEAD}, float[4, 4] W, float[4] B)
