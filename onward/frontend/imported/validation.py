@@ -168,7 +168,9 @@ def _is_sorted(graph: onnx_ir.Graph) -> bool:
             _check_defined(value)
             in_order &= value.producer() in seen
         seen.add(node)
-    for value in graph.outputs:
+    for value in (value for each in (graph, *graph.subgraphs()) for value in each.outputs):
+        if not value.name:
+            raise ValueError(f"an output of a graph has no name. {_DAMAGED}")
         _check_defined(value)
     return in_order
 

@@ -1,4 +1,4 @@
-"""Large concatenations on all threads (concat.h). ONNX Runtime has one, as the kernels have the others."""
+"""Large concatenations on all threads (concat.h). Beside the kernels, ONNX Runtime has only one."""
 
 import math
 from functools import partial

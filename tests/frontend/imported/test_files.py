@@ -92,6 +92,16 @@ def test_a_damaged_graph_is_refused():
             onward.load(model)
 
 
+@pytest.mark.parametrize(("name", "message"), [("nowhere", "nowhere"), ("", "has no name")])
+def test_a_body_that_returns_nothing_is_refused(name, message):
+    branch = "b () => (float[1] z) { z = Relu(x) }"
+    node = f"If(c) <then_branch = {branch}, else_branch = {branch}>"
+    model = model_from(f"g (float[1] x, bool c) => (float[1] y) {{ y = {node} }}")
+    model.graph.node[0].attribute[0].g.output[0].name = name
+    with pytest.raises(ModelError, match=message):
+        onward.load(model)
+
+
 @pytest.mark.parametrize(
     ("node", "message"),
     [
