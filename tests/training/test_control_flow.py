@@ -20,7 +20,7 @@ def looping(bound, outputs="float[N,3] h"):
         h, hs = Loop(six, yes, x) <body = trip(int64 i, bool on, float[N,3] a)
             => (bool more, float[N,3] b, float[N,3] row) {{
             product = MatMul(a, w)
-            kept = Dropout(product)
+            [drop] kept = Dropout(product)
             change = Tanh(kept)
             b = Add(a, change)
             row = Identity(b)
@@ -30,7 +30,7 @@ def looping(bound, outputs="float[N,3] h"):
         }}>
     }}""")
     model.graph.initializer.append(onnx.numpy_helper.from_array(W, "w"))
-    return onward.load(model)
+    return onward.load(model).freeze("drop")
 
 
 @pytest.mark.parametrize("graph", [True, False])
