@@ -36,11 +36,7 @@ def reduced_axes(node: Node) -> list[int] | None:
 
 def _through_float32(node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
     computes = node.op in ELEMENTWISE or node.op in REDUCTIONS or node.op in _EXPANSIONS
-    if (
-        not computes
-        or node.op in ("Cast", "Gather", "Identity")
-        or all(x.dtype != BFLOAT16 for x in node.operands)
-    ):
+    if not computes or node.op in ("Cast", "Identity") or all(x.dtype != BFLOAT16 for x in node.operands):
         return None
     wide = [x.astype(FLOAT32) if x is not None and x.dtype == BFLOAT16 else x for x in inputs]
     types = [TensorType(FLOAT32, y.shape) if y.dtype == BFLOAT16 else y.type for y in node.outputs]
@@ -51,8 +47,7 @@ def _through_float32(node: Node, inputs: list[Value | None]) -> Sequence[Value] 
 def _expanded(node: Node, inputs: list[Value | None]) -> Value | None:
     if node.op not in _EXPANSIONS or len(node.outputs) > 1 or not is_regular(node):
         return None
-    fits = node.operands[0].dtype == FLOAT32 or (node.op, node.operands[0].dtype) == ("Gather", BFLOAT16)
-    return _EXPANSIONS[node.op](node, *inputs) if fits else None
+    return _EXPANSIONS[node.op](node, *inputs) if node.operands[0].dtype == FLOAT32 else None
 
 
 def _softmax(node: Node, x: Value) -> Value:
@@ -108,15 +103,6 @@ def _gather(node: Node, x: Value, indices: Value) -> Value | None:
     return None if hits is None else op.Where(hits, x, 0).sum(node.attrs["axis"], keepdims=True)
 
 
-def _pick(node: Node, x: Value, index: Value) -> Value | None:
-    """A Gather of one known index is a slice, which its reader takes in."""
-    axis = node.attrs["axis"]
-    if (known := scalar_of(index)) is None or not -x.shape[axis] <= known < x.shape[axis]:
-        return None
-    start = int(known) % x.shape[axis]
-    return x.slice(axis, start, start + 1).reshape(node.outputs[0].shape)
-
-
 def _scatter(node: Node, x: Value, indices: Value, updates: Value) -> Value | None:
     hits = _hits(node, x, indices) if node.attrs["reduction"] in ("none", "add") else None
     if hits is None:
@@ -127,7 +113,6 @@ def _scatter(node: Node, x: Value, indices: Value, updates: Value) -> Value | No
 _EXPANSIONS: dict[str, Callable[..., Value | None]] = {
     "BatchNormalization": _batch_norm,
     "Clip": lambda node, x, *bounds: _clipped(x, *bounds),
-    "Gather": _pick,
     "GatherElements": _gather,
     "Gelu": _gelu,
     "HardSigmoid": lambda node, x: _clipped(x * node.attrs["alpha"] + node.attrs["beta"], 0, 1),

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from onward.ir import Graph, Node, Shape, TensorType, Value, ints_of, placeholder
+from onward.ir import Graph, Node, Shape, TensorType, Value, ints_of, placeholder, scalar_of
 from onward.ir.schema import RESHAPES
 from onward.ir.types import FLOAT32
 from onward.passes.native.loops.access import Access, loop_shape
@@ -63,6 +63,12 @@ def _views(node: Node) -> Sequence[_View] | None:
         return [partial(Access.broadcast, shape=x.shape, to=node.outputs[0].shape)]
     if node.op in ("Slice", "Split"):
         return [partial(Access.sliced, shape=x.shape, picks=picks) for picks in _picks(node)]
+    if node.op == "Gather" and (index := scalar_of(rest[0])) is not None:
+        picks, axis = [range(size) for size in x.shape], node.attrs["axis"]
+        if -x.shape[axis] <= index < x.shape[axis]:
+            start = int(index) % x.shape[axis]
+            picks[axis] = range(start, start + 1)
+            return [partial(Access.sliced, shape=x.shape, picks=picks)]
     return None
 
 
