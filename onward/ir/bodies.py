@@ -1,6 +1,6 @@
 """Turning Python functions on values into the closed bodies of control-flow nodes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -68,6 +68,14 @@ def graph_of(inputs: Iterable[Value], outputs: Iterable[Value]) -> Graph:
 
 def bodies_of(node: Node) -> dict[str, Graph]:
     return {name: body for name, body in node.attrs.items() if isinstance(body, Graph)}
+
+
+def nested_nodes(graph: Graph) -> Iterator[Node]:
+    """Each node, followed by those of its bodies."""
+    for node in graph.nodes:
+        yield node
+        for body in bodies_of(node).values() if "captured" in node.attrs else ():
+            yield from nested_nodes(body)
 
 
 def is_random(node: Node) -> bool:

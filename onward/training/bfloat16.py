@@ -1,13 +1,13 @@
 """Whether the native target hands bfloat16 to the processor, or only rounds to it."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
 from onward.errors import OnwardError
 from onward.ir import Graph, Node, array_of, placeholder, replay
-from onward.ir.bodies import bodies_of
+from onward.ir.bodies import nested_nodes
 from onward.ir.native import Machine
 from onward.ir.types import BFLOAT16
 from onward.passes.native.onednn import in_float32, takes_bfloat16
@@ -22,19 +22,14 @@ def uses_bfloat16(machine: Machine) -> bool:
 
 def find_fault(stages: Iterable[Stage], threads: int) -> str | None:
     """Tries a step's bfloat16 calls to oneDNN, which writes other code for each shape and processor."""
-    for node in _calls(stage.graph for stage in stages if isinstance(stage, Segment)):
+    nodes = (node for stage in stages if isinstance(stage, Segment) for node in nested_nodes(stage.graph))
+    for node in filter(takes_bfloat16, nodes):
         key = array_of(node.operands[0]).tobytes(), threads
         if key not in _sound:
             if fault := _fault_of(node, threads):
                 return f"{fault} in {node.scope!r}" if node.scope else fault
             _sound.add(key)
     return None
-
-
-def _calls(graphs: Iterable[Graph]) -> Iterator[Node]:
-    for graph in graphs:
-        for node in graph.nodes:
-            yield from [node] if takes_bfloat16(node) else _calls(bodies_of(node).values())
 
 
 def _fault_of(node: Node, threads: int) -> str | None:

@@ -15,6 +15,7 @@ import numpy as np
 
 from onward.ir.native import Machine
 from onward.ir.types import BFLOAT16, FLOAT32
+from onward.passes.native import onednn
 from onward.runtime import native
 from onward.runtime.native import loading, toolchain
 from onward.runtime.native.building import build
@@ -51,7 +52,7 @@ def _recorded(kernel, inputs, outputs, threads):
 
 def _widened(inputs):
     arguments = inputs[0].copy()
-    arguments[1] = 0  # `is_bfloat16` in onednn.h
+    arguments[onednn._IS_BFLOAT16] = False
     return [arguments, *(x.astype(FLOAT32) for x in inputs[1:])]
 
 

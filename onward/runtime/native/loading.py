@@ -2,13 +2,14 @@
 
 import ctypes
 import os
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from onward.ir import Array, Graph, Node, Value, emit
+from onward.ir.bodies import nested_nodes
 from onward.ir.native import KERNEL, Kernel, kernel_of
 from onward.ir.ort import onnxruntime
 from onward.ir.schema import split_domain
@@ -25,12 +26,12 @@ _WORTH_WAKING = 1 << 17  # elements
 
 def prepare_session(graph: Graph, options: onnxruntime.SessionOptions) -> Graph:
     """The graph to open under `options`, which it amends. A graph without kernels changes nothing."""
-    if not any(map(kernel_of, _nodes(graph))):
+    if not any(map(kernel_of, nested_nodes(graph))):
         return graph
     threads = options.intra_op_num_threads or len(allowed_cores())
     options.register_custom_ops_library(str(load_library()))
     # Two pools that spin on the same cores ruin each other.
-    if any(map(_needs_threads, _nodes(graph))):
+    if any(map(_needs_threads, nested_nodes(graph))):
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     else:
         options.intra_op_num_threads = 1
@@ -46,7 +47,7 @@ def load_library() -> Path:
 
 def _linked(graph: Graph, threads: int) -> Graph:
     """After: each kernel's node holds the address of a `Plan` (custom_op.c) in place of the source."""
-    libraries = build(dict.fromkeys(map(_unit, filter(None, map(kernel_of, _nodes(graph))))))
+    libraries = build(dict.fromkeys(map(_unit, filter(None, map(kernel_of, nested_nodes(graph))))))
 
     def link(bound: Container[Value], node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
         if node.op != KERNEL:
@@ -70,14 +71,6 @@ def _linked(graph: Graph, threads: int) -> Graph:
 def _is_sure(value: Value) -> bool:
     """Whether it cannot have another size than its type says."""
     return value.static or value.made_by(KERNEL) is not None
-
-
-def _nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for body in node.attrs.values() if "captured" in node.attrs else ():
-            if isinstance(body, Graph):
-                yield from _nodes(body)
 
 
 def _needs_threads(node: Node) -> bool:
