@@ -17,6 +17,7 @@ LOSS_TOLERANCES = {"fp32": (1e-4, 2e-3, 2e-2), "bf16": (2e-2, 5e-2, 1e-1)}
 # Long enough for the threads of the side that ran last to stop spinning.
 SETTLE_SECONDS = 0.25
 TARGETS = ("native", "portable")
+WITHOUT_2D_CONVOLUTIONS = ("mlp", "wide-mlp", "volumes")
 
 
 def main():
@@ -39,7 +40,7 @@ def main():
 
 def compare(name, folder, options):
     settings = {"threads": options.threads, "precision": options.precision}
-    images = WORKLOADS[name].info.kind == "image" and name != "mlp"
+    images = WORKLOADS[name].info.kind == "image" and name not in WITHOUT_2D_CONVOLUTIONS
     theirs = {
         f"PyTorch {m}": (m, settings) for m in options.torch if images or not m.endswith("channels-last")
     }

@@ -1,4 +1,7 @@
-"""Networks that Onward has no model of, in PyTorch. They are timed as imported files only."""
+"""Networks that classify images."""
+
+import math
+from itertools import pairwise
 
 import torch
 from torch import nn
@@ -104,21 +107,80 @@ class VisionTransformer(nn.Module):
         return self.out(self.blocks(tokens + self.positions)[:, 0])
 
 
-class GRUClassifier(nn.Module):
-    def __init__(self, info, width=96):
+class ConvNeXtBlock(nn.Module):
+    def __init__(self, width):
         super().__init__()
-        self.embedding = nn.Embedding(len(info.vocabulary), width)
-        self.gru = nn.GRU(width, width, batch_first=True, bidirectional=True)
-        self.out = nn.Linear(2 * width, info.classes)
+        self.spatial = nn.Conv2d(width, width, 7, padding=3, groups=width)
+        self.mix = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
 
     def forward(self, x):
-        return self.out(self.gru(self.embedding(x))[0].mean(1))
+        return x + self.mix(self.spatial(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
-FOREIGN = {
-    "mobilenet": mobilenet,
-    "densenet": densenet,
-    "unet": UNet,
-    "vit": VisionTransformer,
-    "gru": GRUClassifier,
-}
+def convnext(info, widths=(40, 80, 160)):
+    """After ConvNeXt."""
+    layers = []
+    for inputs, width in pairwise((3, *widths)):
+        patch = 4 if inputs == 3 else 2
+        layers += [nn.Conv2d(inputs, width, patch, patch), ConvNeXtBlock(width), ConvNeXtBlock(width)]
+    return nn.Sequential(*layers, classifier(widths[-1], info))
+
+
+class GroupedBottleneck(nn.Module):
+    """With squeeze and excitation."""
+
+    def __init__(self, width, groups):
+        super().__init__()
+        inner = width // 2
+        self.body = nn.Sequential(
+            unit(width, inner),
+            unit(inner, inner, 3, groups=groups),
+            unit(inner, width, activation=nn.Identity),
+        )
+        self.gate = nn.Sequential(
+            nn.AdaptiveAvgPool2d(1), nn.Conv2d(width, 16, 1), nn.SiLU(), nn.Conv2d(16, width, 1), nn.Sigmoid()
+        )
+
+    def forward(self, x):
+        y = self.body(x)
+        return F.relu(x + y * self.gate(y))
+
+
+def resnext(info, widths=(128, 256, 512), groups=16):
+    """After SE-ResNeXt, with groups of 4, 8 and 16 channels."""
+    layers = [unit(3, 32, 3)]
+    for inputs, width in pairwise((32, *widths)):
+        layers += [unit(inputs, width, 1, 2), *(GroupedBottleneck(width, groups) for _ in range(2))]
+    return nn.Sequential(*layers, classifier(widths[-1], info))
+
+
+def odd_channels(info):
+    """No count of channels is a multiple of a vector's lanes, and the last depthwise layer doubles them."""
+    return nn.Sequential(
+        *(
+            unit(3, 13, 5),
+            unit(13, 27, 3),
+            nn.MaxPool2d(3, 2),
+            unit(27, 27, 5, groups=27, activation=nn.SiLU),
+        ),
+        *(unit(27, 51, 3, 2), unit(51, 75, 3, groups=3), unit(75, 150, 3, groups=75), unit(150, 101)),
+        classifier(101, info),
+    )
+
+
+def volumes(info, widths=(16, 32, 64)):
+    """Takes the channels of an image for the slices of a volume."""
+    layers = [nn.Unflatten(1, (1, info.shape[0]))]
+    for inputs, width in pairwise((1, *widths)):
+        convolution = nn.Conv3d(inputs, width, 3, padding=1)
+        layers += [convolution, nn.GroupNorm(4, width), nn.LeakyReLU(), nn.MaxPool3d(2)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(widths[-1], info.classes))
+
+
+def wide_mlp(info, widths=(2048, 2048, 1000)):
+    layers = [nn.Flatten()]
+    for inputs, width in pairwise((math.prod(info.shape), *widths)):
+        layers += [nn.Linear(inputs, width), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(widths[-1], info.classes))
