@@ -1,6 +1,6 @@
 """What the passes of the native target hand to its runtime: kernels, as C source in a node's attribute."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from onward.ir.builder import emit
@@ -18,6 +18,8 @@ class Machine:
     registers: int = 16
     threads: int = 1
     bfloat16: bool = False  # whether the processor multiplies it
+    # Takes the kernel of onednn.h, a `Problem` and its threads. Gives the name of oneDNN's code for that.
+    ask_onednn: Callable[["Kernel", bytes, int], str] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any
 
 from onward.errors import ModelError, UnsupportedError
 from onward.ir.builder import emit
-from onward.ir.types import TensorType
+from onward.ir.types import BFLOAT16, TensorType
 from onward.ir.value import Value
 
 FORWARD = "onward.RecurrentForward"
@@ -48,6 +48,10 @@ class Cell:
     clip: float | None = None
     input_forget: bool = False
     linear_before_reset: bool = False
+    rounds: bool = False  # whether the factors of its matrix products are rounded to bfloat16
+
+    def factor(self, x: Value) -> Value:
+        return x.astype(BFLOAT16).astype(x.dtype) if self.rounds else x
 
     @property
     def states(self) -> int:

@@ -5,12 +5,14 @@ and outputs stay float32, so the weights do.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from onward.ir import DType, Graph, Node, TensorType, Value, array_of, emit
 from onward.ir.normalization import BATCH_NORM, BATCH_NORM_GRADIENT, LAYER_NORM, LAYER_NORM_GRADIENT
+from onward.ir.recurrent import BACKWARD, FORWARD
 from onward.ir.schema import ELEMENTWISE, REDUCTIONS, RESHAPES
 from onward.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32
 from onward.passes.lowering import Target
@@ -62,10 +64,17 @@ def mix_precision(graph: Graph, low: DType, target: Target) -> Graph:
 
 
 def _round_operands(low: DType, node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
-    if node.op not in LOW_PRECISION_OPS or node.outputs[0].dtype != FLOAT32:
+    if node.outputs[0].dtype != FLOAT32:
+        return None
+    types = [y.type for y in node.outputs]
+    if node.op in (FORWARD, BACKWARD) and low == BFLOAT16:  # their lowerings hold the products
+        return emit(
+            node.op, inputs, {**node.attrs, "cell": replace(node.attrs["cell"], rounds=True)}, types=types
+        )
+    if node.op not in LOW_PRECISION_OPS:
         return None
     factors = [x.astype(low).astype(FLOAT32) for x in inputs[:2] if x is not None]
-    return emit(node.op, [*factors, *inputs[2:]], node.attrs, types=[y.type for y in node.outputs])
+    return emit(node.op, [*factors, *inputs[2:]], node.attrs, types=types)
 
 
 class _Mixer:

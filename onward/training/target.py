@@ -53,7 +53,7 @@ class TargetChoice:
 
     def _keeps_bfloat16(self, compiled: Compiled) -> bool:
         machine = self.target.native
-        if machine and machine.bfloat16 and (fault := find_fault(compiled.segments, machine.threads)):
+        if machine and machine.bfloat16 and (fault := find_fault(compiled.segments, machine)):
             self.target = Target(native=replace(machine, bfloat16=False))
             warnings.warn(
                 f"The processor's bfloat16 arithmetic is not used: {fault}.", OnwardWarning, stacklevel=5

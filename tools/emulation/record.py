@@ -15,11 +15,11 @@ import numpy as np
 
 from onward.ir.native import Machine
 from onward.ir.types import BFLOAT16, FLOAT32
-from onward.passes.native import onednn
 from onward.runtime import native
 from onward.runtime.native import loading, toolchain
 from onward.runtime.native.building import build
 from tests.passes.native import harness
+from tests.passes.native.stand_in import with_stand_in
 
 FOLDER = Path(os.environ["ONWARD_RECORD_TO"])
 _MOST_BYTES = 1 << 20  # the emulator is a thousand times slower at vector arithmetic
@@ -37,29 +37,34 @@ def pytest_configure():
 def _recorded(kernel, inputs, outputs, threads):
     for output in outputs:
         output.fill(0)  # a kernel need not write padding
-    _call_here(kernel, _widened(inputs) if kernel.onednn else inputs, outputs, threads)
+    _call_here(with_stand_in(kernel), inputs, outputs, threads)
     if sum(array.nbytes for array in (*inputs, *outputs)) <= _MOST_BYTES:
         with mock.patch.dict(os.environ, ONWARD_CFLAGS="-march=cooperlake"):
             (library,) = build([loading._unit(kernel)]).values()
         shutil.copy(library, FOLDER)
         content = _serialised(library.name, kernel, inputs, outputs, threads)
-        kind = "bfloat16" if kernel.onednn and inputs[1].dtype == BFLOAT16 else kernel.name.partition("(")[0]
+        kind = "bfloat16 " * _takes_bfloat16(kernel) + kernel.name.partition("(")[0]
         (FOLDER / f"{kind.replace(' ', '-')}-{hashlib.sha256(content).hexdigest()[:12]}.call").write_bytes(
             content
         )
     return outputs
 
 
-def _widened(inputs):
-    arguments = inputs[0].copy()
-    arguments[onednn._IS_BFLOAT16] = False
-    return [arguments, *(x.astype(FLOAT32) for x in inputs[1:])]
+def _takes_bfloat16(kernel):
+    return kernel.onednn and kernel.primitives[0].dtype == BFLOAT16
+
+
+def _tolerance(kernel):
+    """Of the largest element. Other instructions may take a sum in another order."""
+    if kernel.name == "LSTM sweep" and _takes_bfloat16(kernel):
+        return 2**-8  # that can tip a rounding in the next time step
+    return 0 if kernel.exact else 1e-5
 
 
 def _serialised(library, kernel, inputs, outputs, threads):
     """A `Header` of replay.c, and then each tensor after its `Tensor`."""
-    numbers = np.array([threads, kernel.scratch, kernel.exact, len(inputs), len(outputs)], np.int64)
-    parts = [library.encode().ljust(64, b"\0"), numbers.tobytes()]
+    numbers = np.array([threads, kernel.scratch, len(inputs), len(outputs)], np.int64)
+    parts = [library.encode().ljust(64, b"\0"), numbers.tobytes(), np.float64(_tolerance(kernel)).tobytes()]
     for array in (*inputs, *outputs):
         parts += [np.array([array.nbytes, array.dtype == FLOAT32], np.int64).tobytes(), array.tobytes()]
     return b"".join(parts)

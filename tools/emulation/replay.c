@@ -10,15 +10,13 @@
 
 typedef struct {
     char library[64];
-    int64_t threads, scratch, exact, inputs, outputs;
+    int64_t threads, scratch, inputs, outputs;
+    double tolerance;
 } Header;
 
 typedef struct {
     int64_t bytes, is_float;
 } Tensor;
-
-/* Of the largest element. Other instructions may take a sum in another order. */
-static const double TOLERANCE = 1e-5;
 
 static void *take(FILE *file, void *to, size_t bytes) {
     if (bytes && fread(to, bytes, 1, file) != 1) exit(2);
@@ -80,9 +78,8 @@ static const char *replay(FILE *file) {
     const char *message = call_once(&h, recorded, found + h.inputs);
     for (int i = 0; i < count; i++) {
         const size_t bytes = tensors[i].bytes;
-        const double tolerance = h.exact ? 0 : TOLERANCE;
         if (found[i] && !message)
-            message = tensors[i].is_float ? compare_floats(i - h.inputs, found[i], recorded[i], bytes / 4, tolerance)
+            message = tensors[i].is_float ? compare_floats(i - h.inputs, found[i], recorded[i], bytes / 4, h.tolerance)
                                           : compare_bytes(i - h.inputs, found[i], recorded[i], bytes);
         free(recorded[i]), free(found[i]);
     }

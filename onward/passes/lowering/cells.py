@@ -63,7 +63,7 @@ class _Gate:
 
 @dataclass(frozen=True)
 class Recurrence:
-    """What a time step reads beside its own slices. `r` is [gates * width, width]."""
+    """What a time step reads beside its own slices. `r` is [gates * width, width], and already a factor."""
 
     cell: Cell
     r: Value
@@ -73,31 +73,35 @@ class Recurrence:
     def gate(self, position: int, x: Value) -> _Gate:
         return _Gate(self.cell.activations[position], x, self.cell.clip)
 
+    def times(self, x: Value, weights: Value, addend: Value | None = None) -> Value:
+        x = self.cell.factor(x)
+        return x @ weights if addend is None else op.Gemm(x, weights, addend)
+
 
 def split(x: Value, parts: int, axis: int = -1) -> Sequence[Value]:
     return emit("Split", [x], {"axis": axis, "num_outputs": parts}, outputs=parts)
 
 
 def _rnn(layer: Recurrence, xw: Value, h: Value) -> tuple[Values, Values]:
-    gate = layer.gate(0, op.Gemm(h, layer.r.mT, xw))
+    gate = layer.gate(0, layer.times(h, layer.r.mT, xw))
     return [gate.y], [h, gate.slope_times(None)]
 
 
 def _rnn_back(layer: Recurrence, factors: Values, dh: Value) -> tuple[Values, Values]:
     gates = dh * factors[0]
-    return [gates @ layer.r], [gates]
+    return [layer.times(gates, layer.r)], [gates]
 
 
 def _gru(layer: Recurrence, xw: Value, h: Value) -> tuple[Values, Values]:
     xz, xr, xn = split(xw, 3)
     if layer.cell.linear_before_reset:
-        hz, hr, gated = split(op.Gemm(h, layer.r.mT, layer.bias), 3)
+        hz, hr, gated = split(layer.times(h, layer.r.mT, layer.bias), 3)
         update, reset = layer.gate(0, xz + hz), layer.gate(0, xr + hr)
         new = layer.gate(1, xn + gated * reset.y)
     else:
         rz, rr, rn = split(layer.r.mT, 3)
-        update, reset, gated = layer.gate(0, op.Gemm(h, rz, xz)), layer.gate(0, op.Gemm(h, rr, xr)), h
-        new = layer.gate(1, op.Gemm(gated * reset.y, rn, xn))
+        update, reset, gated = layer.gate(0, layer.times(h, rz, xz)), layer.gate(0, layer.times(h, rr, xr)), h
+        new = layer.gate(1, layer.times(gated * reset.y, rn, xn))
     gap = h - new.y
     slopes = update.slope_times(gap), reset.slope_times(gated), new.slope_times(1 - update.y)
     return [new.y + gap * update.y], [h, *slopes, update.y, reset.y]
@@ -110,16 +114,16 @@ def _gru_back(layer: Recurrence, factors: Values, dh: Value) -> tuple[Values, Va
     if layer.cell.linear_before_reset:
         dr = dn * to_reset
         state_side = op.Concat(dz, dr, dn * reset, axis=-1)
-        return [op.Gemm(state_side, layer.r, dh * update)], [op.Concat(dz, dr, dn, axis=-1), state_side]
+        return [layer.times(state_side, layer.r, dh * update)], [op.Concat(dz, dr, dn, axis=-1), state_side]
     rz, rr, rn = split(layer.r, 3, axis=0)
-    through_reset = dn @ rn
+    through_reset = layer.times(dn, rn)
     dr = through_reset * to_reset
-    earlier = op.Gemm(dz, rz, op.Gemm(dr, rr, dh * update + through_reset * reset))
+    earlier = layer.times(dz, rz, layer.times(dr, rr, dh * update + through_reset * reset))
     return [earlier], [op.Concat(dz, dr, dn, axis=-1)]
 
 
 def _lstm(layer: Recurrence, xw: Value, h: Value, c: Value) -> tuple[Values, Values]:
-    zi, zo, zf, zg = split(op.Gemm(h, layer.r.mT, xw), 4)
+    zi, zo, zf, zg = split(layer.times(h, layer.r.mT, xw), 4)
     pi, po, pf = (None, None, None) if layer.peepholes is None else split(layer.peepholes, 3)
     i, f, g = layer.gate(0, _plus(zi, c, pi)), layer.gate(0, _plus(zf, c, pf)), layer.gate(1, zg)
     if layer.cell.input_forget:
@@ -140,7 +144,7 @@ def _lstm_back(layer: Recurrence, factors: Values, dh: Value, dc: Value) -> tupl
     to_i, to_o, to_f, to_g, to_cell, to_earlier_cell = factors[:6]
     dc = dc + dh * to_cell
     gates = op.Concat(dc * to_i, dh * to_o, dc * to_f, dc * to_g, axis=-1)
-    return [gates @ layer.r, dc * to_earlier_cell], [gates]
+    return [layer.times(gates, layer.r), dc * to_earlier_cell], [gates]
 
 
 def _plus(x: Value, factor: Value, peephole: Value | None) -> Value:

@@ -35,7 +35,7 @@ def _forward(
     if len(node.outputs) == 1 + cell.states and _has_kernel(target, cell, x, peepholes):
         return _kernel(cell, x, (w, r, b), lengths, initial, peepholes)
     xw = input_gates(cell, x, w, b, lengths)
-    layer = Recurrence(cell, r, split(b, 2)[1], peepholes)
+    layer = Recurrence(cell, cell.factor(r), split(b, 2)[1], peepholes)
 
     def step(states: Values, slices: Values) -> tuple[Values, Values]:
         following, saved = FORWARD_STEPS[cell.op](layer, slices[0], *states)
@@ -66,15 +66,17 @@ def _backward(
         entering[0] += gy.masked(_steps(x) < checked_lengths(x, lengths))
         g_last = tuple(full(g.type, 0) for g in g_last)
 
+    layer = Recurrence(cell, cell.factor(r))
+
     def step(carried: Values, slices: Values) -> tuple[Values, Values]:
         totals = [g + slices[i] if i < len(entering) else g for i, g in enumerate(carried)]
-        return BACKWARD_STEPS[cell.op](Recurrence(cell, r), slices[len(entering) :], *totals)
+        return BACKWARD_STEPS[cell.op](layer, slices[len(entering) :], *totals)
 
     g_initial, gates = sweep(target, step, g_last, [*entering, *factors], reverse=True)
     input_side, state_side = as_rows(gates[0]), as_rows(gates[-1])
-    dx = (input_side @ w).reshape(x.shape)
+    dx = (cell.factor(input_side) @ cell.factor(w)).reshape(x.shape)
     read = as_rows(without_padding(x, lengths)), as_rows(earlier_h)
-    dw, dr = _weight_gradients(cell, input_side, state_side, *read, factors)
+    dw, dr = _weight_gradients(cell, cell.factor(input_side), cell.factor(state_side), *read, factors)
     db = op.Concat(_column_sums(input_side), _column_sums(state_side), axis=0)
     has_peepholes = len(node.outputs) > 4 + cell.states
     dp = [_peephole_gradient(gates[0], *factors[-2:])] if has_peepholes else []
@@ -85,22 +87,22 @@ def input_gates(cell: Cell, x: Value, w: Value, b: Value, lengths: Value | None)
     """The share of the input and of the bias in the gates of every time step."""
     input_bias, state_bias = split(b, 2)
     bias = input_bias if cell.linear_before_reset else input_bias + state_bias
-    return op.Gemm(as_rows(without_padding(x, lengths)), w, bias, transB=1).reshape(
-        (*x.shape[:2], w.shape[0])
-    )
+    rows = cell.factor(as_rows(without_padding(x, lengths)))
+    return op.Gemm(rows, cell.factor(w), bias, transB=1).reshape((*x.shape[:2], w.shape[0]))
 
 
 def _weight_gradients(
     cell: Cell, input_side: Value, state_side: Value, x: Value, h: Value, factors: Values
 ) -> Values:
     if cell.op != "GRU":  # both sides are the same, and one product reads them once
-        both = input_side.mT @ op.Concat(x, h, axis=1)
+        both = input_side.mT @ cell.factor(op.Concat(x, h, axis=1))
         return emit("Split", [both, [x.shape[1], h.shape[1]]], {"axis": 1}, outputs=2)
+    dw, before_reset = input_side.mT @ cell.factor(x), cell.factor(h)
     if cell.linear_before_reset:
-        return input_side.mT @ x, state_side.mT @ h
+        return dw, state_side.mT @ before_reset
     dz, dr, dn = split(state_side, 3)
-    after_reset = h * as_rows(factors[-1])
-    return input_side.mT @ x, op.Concat(dz.mT @ h, dr.mT @ h, dn.mT @ after_reset, axis=0)
+    after_reset = cell.factor(h * as_rows(factors[-1]))
+    return dw, op.Concat(dz.mT @ before_reset, dr.mT @ before_reset, dn.mT @ after_reset, axis=0)
 
 
 def _peephole_gradient(gates: Value, c: Value, next_c: Value) -> Value:
@@ -138,7 +140,7 @@ def without_padding(x: Value, lengths: Value | None) -> Value:
 
 def _has_kernel(target: Target, cell: Cell, x: Value, peepholes: Value | None) -> bool:
     if target.device != "cuda":
-        return x.dtype in (FLOAT16, FLOAT32)
+        return x.dtype in (FLOAT16, FLOAT32) and not cell.rounds
     # cuDNN runs the usual cells alone.
     usual = Cell(cell.op, tuple(map(Activation, DEFAULT_ACTIVATIONS[cell.op])), None, False, cell.op == "GRU")
     return cell == usual and peepholes is None and not is_unrolled(target, x.shape[0])

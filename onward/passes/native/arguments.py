@@ -1,5 +1,7 @@
 """What the kernels that serve all shapes have in common: one source, and their sizes as an input."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from onward.ir import Array, Value, constant
@@ -11,6 +13,10 @@ _VECTORS_A_ROW = {16: 2, 32: 4}  # by the number of registers
 
 
 def arguments(*fields: int | float | Array) -> Value:
+    return constant(struct(*fields))
+
+
+def struct(*fields: int | float | Array) -> Array:
     """A C struct of int32 and float fields (arguments.h). An array goes behind it, and leaves its start."""
     words, tables, end = [], [], len(fields)
     for field in fields:
@@ -20,7 +26,12 @@ def arguments(*fields: int | float | Array) -> Value:
             end += field.size
         else:
             words.append(int(np.float32(field).view(np.int32)) if isinstance(field, float) else field)
-    return constant(np.concatenate([np.array(words, np.int32), *tables]))
+    return np.concatenate([np.array(words, np.int32), *tables])
+
+
+def listed(structs: Sequence[Array]) -> Array:
+    """A table of structs of any sizes, for `ITEM`."""
+    return struct(*structs)
 
 
 def source_of(header: str, machine: Machine, definitions: str = "") -> str:

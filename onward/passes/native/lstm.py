@@ -4,16 +4,16 @@ It saves what the portable lowering saves. Other cells, peepholes and clipping s
 """
 
 from collections.abc import Sequence
-
-import numpy as np
+from dataclasses import replace
 
 from onward.ir import Node, TensorType, Value, full, op
-from onward.ir.native import Kernel, call_kernel
+from onward.ir.native import call_kernel
 from onward.ir.recurrent import BACKWARD, DEFAULT_ACTIVATIONS, FORWARD, Activation, Cell
 from onward.ir.types import FLOAT32, INT64
 from onward.passes.lowering.recurrent import as_rows, checked_lengths, input_gates, without_padding
 from onward.passes.lowering.registry import Target, lowering
-from onward.passes.native.arguments import MOST_ELEMENTS, arguments, panel_width, round_up, source_of
+from onward.passes.native.arguments import MOST_ELEMENTS, arguments, listed
+from onward.passes.native.recurrence import Recurrence
 
 _PLAIN = Cell("LSTM", tuple(map(Activation, DEFAULT_ACTIVATIONS["LSTM"])))
 _FACTORS = 6  # peepholes add two
@@ -33,7 +33,7 @@ def _forward(
 ) -> Sequence[Value] | None:
     if peepholes is not None or not _has_kernel(node, x, r):
         return None
-    operands = [input_gates(_PLAIN, x, w, b, lengths), *initial]
+    operands = [input_gates(node.attrs["cell"], x, w, b, lengths), *initial]
     return _sweep(target, node, x, r, lengths, operands, [y.type for y in node.outputs])
 
 
@@ -48,13 +48,16 @@ def _backward(
     types = [TensorType(FLOAT32, shape) for shape in ((steps * batch, rows), (batch, rows))]
     operands = [gy, g_last_h, g_last_c, *factors]
     gates, biases, *g_initial = _sweep(target, node, x, r, lengths, operands, [*types, *[g_last_h.type] * 2])
-    dw, dr = (gates.mT @ as_rows(read) for read in (without_padding(x, lengths), earlier_h))
-    return [(gates @ w).reshape(x.shape), dw, dr, op.Concat(*[biases.sum(0)] * 2, axis=0), *g_initial]
+    factor = node.attrs["cell"].factor
+    dw, dr = (factor(gates).mT @ factor(as_rows(read)) for read in (without_padding(x, lengths), earlier_h))
+    dx = (factor(gates) @ factor(w)).reshape(x.shape)
+    return [dx, dw, dr, op.Concat(*[biases.sum(0)] * 2, axis=0), *g_initial]
 
 
 def _has_kernel(node: Node, x: Value, r: Value) -> bool:
-    fits = min(*x.shape, *r.shape) > 0 and max(r.size, x.shape[1] * r.shape[0]) < MOST_ELEMENTS
-    return bool(node.attrs["cell"] == _PLAIN and x.dtype == FLOAT32 and fits)
+    (_, batch, _), gates = x.shape, r.shape[0]
+    fits = min(*x.shape, *r.shape) > 0 and r.size + batch * gates < MOST_ELEMENTS // 4
+    return bool(replace(node.attrs["cell"], rounds=False) == _PLAIN and x.dtype == FLOAT32 and fits)
 
 
 def _sweep(
@@ -66,14 +69,12 @@ def _sweep(
     operands: Sequence[Value],
     types: Sequence[TensorType],
 ) -> Sequence[Value]:
-    machine = target.native
-    assert machine is not None
-    (steps, batch, _), (rows, width), backward = x.shape, r.shape, node.op == BACKWARD
-    down, across = np.arange(rows) * width, np.arange(width)
-    inner, outer = (down, across) if backward else (across, down)
-    multiples = np.arange(len(inner)), np.arange(batch) * len(inner), np.arange(batch) * len(outer)
-    sizes = arguments(steps, batch, width, backward, len(types) > 3, inner, outer, *multiples)
+    assert target.native is not None
+    (steps, batch, _), width, backward, cell = x.shape, r.shape[1], node.op == BACKWARD, node.attrs["cell"]
+    shared = Recurrence(target.native, batch, width, backward, cell.rounds)
+    parts, kernel = shared.plan()
+    sizes = arguments(
+        steps, batch, width, backward, len(types) > 3, len(parts), shared.siblings, listed(parts)
+    )
     counts = full(TensorType(INT64, (batch,)), steps) if lengths is None else checked_lengths(x, lengths)
-    floats = len(inner) * round_up(len(outer), panel_width(machine)) + batch * rows
-    kernel = Kernel("LSTM sweep", source_of("lstm.h", machine), scratch=4 * floats)
-    return call_kernel(kernel, [sizes, r, counts, *operands], types)
+    return call_kernel(kernel, [sizes, cell.factor(r), counts, *operands], types)

@@ -1,22 +1,23 @@
-"""Calls to oneDNN (onednn.h), on float32 or bfloat16 operands. Sums and results are float32."""
+"""Calls to oneDNN (primitive.h), on float32 or bfloat16 operands. Sums and results are float32."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
-from onward.ir import Array, Node, Shape, TensorType, Value, Window, array_of, constant, emit
+from onward.ir import Array, DType, Node, Shape, TensorType, Value, Window, constant, emit
 from onward.ir.native import Kernel, Machine, call_kernel, kernel_of
 from onward.ir.own_ops import AGAIN
 from onward.ir.schema import RESHAPES
 from onward.ir.types import BFLOAT16, FLOAT32
 from onward.passes.layout import peel, transposed
-from onward.passes.native.arguments import arguments, source_of
+from onward.passes.native.arguments import source_of, struct
 
 _REARRANGING = ("Expand", "Slice", "Transpose", *RESHAPES)
-_IS_BFLOAT16 = 1  # its place among the arguments
+LEAST_FOR_BFLOAT16 = 16  # rows, columns and terms of a product
 
 
 class Kind(IntEnum):
@@ -40,44 +41,64 @@ class Tensor(NamedTuple):
         return cls(tuple(shape[i] for i in axes), tuple(math.prod(shape[i + 1 :]) for i in axes), is_free)
 
 
-def call(
-    machine: Machine,
-    kind: Kind,
-    operands: Sequence[Value],
-    tensors: Sequence[Tensor],
-    shape: Shape,
-    window: Window | None = None,
-) -> Value:
-    """`tensors` describes the two operands and the result, which has `shape`."""
-    fields: list[int | Array] = [kind, operands[0].dtype == BFLOAT16]
-    for tensor in tensors:
-        fields += [len(tensor.sizes), tensor.is_free, np.array(tensor.sizes), np.array(tensor.strides)]
-    if window:
-        gaps = np.array(window.dilations) - 1
-        fields += [np.array(window.strides), gaps, np.array(window.before), np.array(window.after)]
-    kernel = Kernel("oneDNN", source_of("onednn.h", machine), onednn=True)
-    return call_kernel(kernel, [arguments(*fields), *operands], [TensorType(FLOAT32, shape)])[0]
+@dataclass(frozen=True)
+class Primitive:
+    kind: Kind
+    tensors: tuple[Tensor, Tensor, Tensor]  # the two operands and the result
+    dtype: DType  # of the operands
+    threads: int
+    window: Window | None = None
+
+    def problem(self) -> Array:
+        """A `Problem` of primitive.h."""
+        fields: list[int | Array] = [self.kind, self.dtype == BFLOAT16]
+        for tensor in self.tensors:
+            fields += [len(tensor.sizes), tensor.is_free, np.array(tensor.sizes), np.array(tensor.strides)]
+        if window := self.window:
+            gaps = np.array(window.dilations) - 1
+            fields += [np.array(window.strides), gaps, np.array(window.before), np.array(window.after)]
+        return struct(*fields)
+
+    def implementation(self, machine: Machine) -> str | None:
+        """Such as `brgconv:avx512_core_amx`. Empty if oneDNN has none, and None if it cannot be asked."""
+        return machine.ask_onednn and machine.ask_onednn(
+            _kernel(machine), self.problem().tobytes(), self.threads
+        )
+
+    def is_fast(self, machine: Machine, family: str = "") -> bool:
+        """In its reference loops, or outside the wanted family of its code, it can be 100 times slower."""
+        name = self.implementation(machine)
+        return name is None or bool(name and family in name and "ref" not in name)
+
+    def call(self, machine: Machine, operands: Sequence[Value], shape: Shape) -> Value:
+        kernel = replace(_kernel(machine), primitives=(self,))
+        return call_kernel(kernel, [constant(self.problem()), *operands], [TensorType(FLOAT32, shape)])[0]
 
 
-def takes_bfloat16(node: Node) -> bool:
+@dataclass(frozen=True)
+class LibraryKernel(Kernel):
+    onednn: bool = True
+    primitives: tuple[Primitive, ...] = ()  # all that it runs, so that they can be tried beforehand
+
+
+def _kernel(machine: Machine) -> LibraryKernel:
+    return LibraryKernel("oneDNN", source_of("onednn.h", machine))
+
+
+def bfloat16_primitives(node: Node) -> list[Primitive]:
     kernel = kernel_of(node)
-    return kernel is not None and kernel.onednn and node.operands[1].dtype == BFLOAT16
+    primitives = kernel.primitives if isinstance(kernel, LibraryKernel) else ()
+    return [primitive for primitive in primitives if primitive.dtype == BFLOAT16]
 
 
-def in_float32(node: Node, *operands: Value) -> Value:
-    """The same call on other bfloat16 operands, which oneDNN gets as float32."""
-    fields = array_of(node.operands[0]).copy()
-    fields[_IS_BFLOAT16] = False
-    inputs = [constant(fields), *(x.astype(FLOAT32) for x in operands)]
-    return emit(node.op, inputs, node.attrs, types=[node.outputs[0].type])[0]
-
-
-def multiply(machine: Machine, a: Value, b: Value) -> Value:
-    """`a @ b`, for operands with the same batch axes."""
+def multiply(machine: Machine, a: Value, b: Value) -> Value | None:
+    """`a @ b`, for operands with the same batch axes. None if oneDNN would be slow."""
     (a_data, a_tensor), (b_data, b_tensor) = _matrices(a), _matrices(b)
     result = Tensor.stored((*a_tensor.sizes[:2], b.shape[-1]))
-    shape = (*a.shape[:-1], b.shape[-1])
-    return call(machine, Kind.PRODUCT, [a_data, b_data], [a_tensor, b_tensor, result], shape)
+    primitive = Primitive(Kind.PRODUCT, (a_tensor, b_tensor, result), a.dtype, machine.threads)
+    if not primitive.is_fast(machine):
+        return None
+    return primitive.call(machine, [a_data, b_data], (*a.shape[:-1], b.shape[-1]))
 
 
 def _matrices(x: Value) -> tuple[Value, Tensor]:

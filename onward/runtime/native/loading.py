@@ -45,6 +45,11 @@ def load_library() -> Path:
     return path
 
 
+def library_of(kernel: Kernel) -> ctypes.CDLL:
+    (path,) = build([_unit(kernel)]).values()
+    return _load(path)
+
+
 def _linked(graph: Graph, threads: int) -> Graph:
     """After: each kernel's node holds the address of a `Plan` (custom_op.c) in place of the source."""
     libraries = build(dict.fromkeys(map(_unit, filter(None, map(kernel_of, nested_nodes(graph))))))

@@ -1,4 +1,4 @@
-"""Finds what the native target needs: a C compiler, oneDNN, and what the processor can do."""
+"""Finds what the native target needs: a C compiler and oneDNN."""
 
 import os
 import re
@@ -14,7 +14,6 @@ from importlib import metadata
 from pathlib import Path
 
 from onward.errors import OnwardError
-from onward.ir.native import Machine
 
 SOURCES = Path(__file__).parent / "c"
 # Nothing here lets the compiler assume finite numbers or reorder a sum.
@@ -47,18 +46,6 @@ class OneDnn:
 def find_compiler() -> Compiler:
     """The variable CC names it, and ONWARD_CFLAGS adds flags."""
     return _probe(os.environ.get("CC") or "cc", os.environ.get("ONWARD_CFLAGS", ""))
-
-
-def find_machine(threads: int) -> Machine:
-    if sys.platform != "linux":
-        raise NativeUnavailable("it runs on Linux only")
-    find_onednn()
-    compiler = find_compiler()
-    if compiler.defines("__AVX512F__"):
-        return Machine(16, 32, threads, bfloat16=compiler.defines("__AVX512BF16__"))
-    if compiler.defines("__AVX2__"):
-        return Machine(8, 16, threads)
-    return Machine(4, 32 if compiler.defines("__aarch64__") else 16, threads)
 
 
 def run_compiler(command: Sequence[str], source: str) -> str:

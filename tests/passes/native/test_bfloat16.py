@@ -7,46 +7,28 @@ import pytest
 import onward
 from onward import nn, passes
 from onward.errors import OnwardWarning
-from onward.ir.native import Machine
+from onward.ir.native import Machine, kernel_of
 from onward.ir.types import BFLOAT16
 from onward.passes.native import onednn
-from onward.passes.native.arguments import source_of
-from onward.runtime.native import find_machine
+from onward.passes.native.convolution import choice
+from onward.runtime import Segment
+from onward.runtime.native import find_machine, loading
 from onward.training import bfloat16, target
-from tests.passes.native.harness import assert_agrees, finished, graph_for, needs_native
-from tests.passes.native.heavy import kernel_names, normal
-from tests.passes.native.test_convolution import TOLERANCE, prefer_library, random_case, with_gradients
+from tests.passes.native.harness import MACHINES, assert_agrees, finished, graph_for, needs_native, run
+from tests.passes.native.heavy import kernel_names, normal, seeds
+from tests.passes.native.stand_in import with_stand_in
+from tests.passes.native.test_convolution import (
+    TOLERANCE,
+    prefer_library,
+    random_case,
+    usual_depthwise_case,
+    with_gradients,
+)
+from tests.passes.native.test_lstm import layer, random_layer
 from tests.passes.native.test_products import gemm_case, sizes
 
 pytestmark = [needs_native, pytest.mark.usefixtures("without_loops")]
 CAPABLE = Machine(8, 16, 2, bfloat16=True)
-STAND_IN = """
-#include <dnnl.h>
-#include "kernel.h"
-#define dnnl_bf16 dnnl_f32
-#define run run_in_float32
-ORIGINAL
-#undef run
-
-const char *run(const Call *call) {
-    const Problem *p = call->in[0];
-    if (!p->is_bfloat16) return run_in_float32(call);
-    uint32_t *wide[2];
-    for (int i = 0; i < 2; i++) {
-        size_t count = 1;
-        for (int axis = 0; axis < p->tensors[i].rank; axis++) count *= TABLE(p, tensors[i].sizes)[axis];
-        wide[i] = malloc(count * 4);
-        while (count--) wide[i][count] = ((const uint16_t *)call->in[1 + i])[count] << 16;
-    }
-    Call widened = *call;
-    widened.in = (const void *[]){p, wide[0], wide[1]};
-    const char *message = run_in_float32(&widened);
-    free(wide[0]), free(wide[1]);
-    float *result = call->out[0];
-    SPOIL;
-    return message;
-}
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -60,8 +42,8 @@ def stand_in(monkeypatch):
     """Makes oneDNN get bfloat16 operands as float32, which any processor takes, and runs `spoil` after it."""
 
     def install(spoil=""):
-        source = STAND_IN.replace("SPOIL", spoil)
-        monkeypatch.setattr(onednn, "source_of", lambda *given: source.replace("ORIGINAL", source_of(*given)))
+        unit_of = loading._unit
+        monkeypatch.setattr(loading, "_unit", lambda kernel: unit_of(with_stand_in(kernel, spoil)))
         monkeypatch.setattr(target, "find_machine", lambda threads: CAPABLE)
 
     return install
@@ -79,15 +61,31 @@ def mixed(graph):
     return passes.mix_precision(graph, BFLOAT16, passes.Target())
 
 
+def narrow_primitives(graph):
+    return [primitive for node in graph.nodes for primitive in onednn.bfloat16_primitives(node)]
+
+
 def count_narrow_calls(graph):
-    return sum(map(onednn.takes_bfloat16, graph.nodes))
+    return len(narrow_primitives(graph))
+
+
+def assert_sweep_agrees(graph, arrays, machine):
+    """A last digit in one time step can tip a rounding in the next. Most elements must be spared that."""
+    native = assert_agrees(mixed(graph), arrays, machine, 2**-8)
+    found, expected = (
+        run(native, arrays, machine.threads),
+        run(passes.finish(mixed(graph), passes.Target()), arrays),
+    )
+    errors = [np.abs(found[name] - y).ravel() / np.abs(y).max(initial=1) for name, y in expected.items()]
+    assert np.median(np.concatenate(errors)) < 1e-6
+    return native
 
 
 def trained(precision):
     """The losses, and how many calls of the step take bfloat16."""
     rng = np.random.default_rng(0)
-    x, y = rng.standard_normal((16, 3, 6, 6), np.float32), rng.integers(0, 16, 16)
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Flatten(), nn.Linear(128, 16))
+    x, y = rng.standard_normal((16, 16, 6, 6), np.float32), rng.integers(0, 16, 16)
+    model = nn.Sequential(nn.Conv2d(16, 16, 3, stride=2), nn.Tanh(), nn.Flatten(), nn.Linear(64, 16))
     state = {name: 0.1 * rng.standard_normal(w.shape, np.float32) for name, w in model.state_dict().items()}
     model.load_state_dict(state)
     options = {"precision": precision, "target": "native", "threads": 2}
@@ -112,15 +110,65 @@ def test_rounded_operands_reach_the_library_in_bfloat16(stand_in):
 @pytest.mark.parametrize(
     ("x", "w", "attrs"),
     [
-        ((3, 16, 2, 1), (2, 16, 2, 3), {"strides": (1, 4), "pads": (1, 1, 1, 1)}),
-        ((4, 1, 2, 10, 7), (33, 1, 4, 3, 3), {"dilations": (1, 3, 2), "pads": (3, 0, 0, 3, 0, 1)}),
-        ((2, 4, 32, 32), (8, 4, 1, 1), {"strides": (2, 2)}),
+        ((3, 16, 2, 1), (16, 16, 2, 3), {"strides": (1, 4), "pads": (1, 1, 1, 1)}),
+        ((4, 16, 2, 10, 7), (33, 16, 4, 3, 3), {"dilations": (1, 3, 2), "pads": (3, 0, 0, 3, 0, 1)}),
+        ((2, 20, 32, 32), (16, 20, 1, 1), {"strides": (2, 2)}),
     ],
 )
 def test_the_library_gets_no_weight_gradient_that_it_is_known_to_spoil(x, w, attrs):
     graph, _ = with_gradients(np.random.default_rng(0), x, w, **attrs)
-    calls = filter(onednn.takes_bfloat16, finished(mixed(graph), CAPABLE).nodes)
-    assert {node.operands[0].array[0] for node in calls} == {onednn.Kind.FORWARD, onednn.Kind.INPUT_GRADIENT}
+    kinds = {primitive.kind for primitive in narrow_primitives(finished(mixed(graph), CAPABLE))}
+    assert kinds == {onednn.Kind.FORWARD, onednn.Kind.INPUT_GRADIENT}
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "group", "implementation", "count"),
+    [
+        ((32, 256, 8, 8), (256, 256, 3, 3), 1, "brgconv:avx512_core_bf16", 0),  # Winograd does less
+        ((32, 256, 8, 8), (256, 256, 3, 3), 1, "brgconv:avx512_core_amx", 3),
+        ((2, 32, 8, 8), (32, 32, 1, 1), 1, "brgconv_1x1:avx512_core_bf16", 3),
+        ((2, 32, 8, 8), (32, 32, 1, 1), 1, "ref:any", 0),
+        ((2, 32, 8, 8), (32, 32, 1, 1), 1, "", 0),
+        ((2, 32, 8, 8), (32, 1, 3, 3), 32, "jit_dw:avx512_core_bf16", 3),
+        ((2, 32, 8, 8), (32, 1, 3, 3), 32, "jit_bf16:avx512_core_bf16", 0),
+        ((2, 5, 8, 8), (32, 5, 1, 1), 1, "brgconv_1x1:avx512_core_bf16", 0),
+    ],
+)
+def test_the_library_gets_the_layers_that_it_has_fast_code_for(x, w, group, implementation, count):
+    graph, _ = with_gradients(np.random.default_rng(0), x, w, group=group, pads=(w[-1] // 2,) * 4)
+    machine = replace(CAPABLE, ask_onednn=lambda *_: implementation)
+    assert count_narrow_calls(finished(mixed(graph), machine)) == count
+
+
+@pytest.mark.parametrize("seed", seeds(6, 60))
+def test_an_lstm_multiplies_in_bfloat16_in_each_time_step(stand_in, seed):
+    stand_in()
+    graph, arrays = random_layer(seed, widths=(32, 45, 150))
+    machine = replace(MACHINES[seed % len(MACHINES)], bfloat16=True)
+    sweeps = [
+        n for n in assert_sweep_agrees(graph, arrays, machine).nodes if len(n.outputs) > 2 and kernel_of(n)
+    ]
+    assert len(sweeps) >= 2
+    assert all(map(onednn.bfloat16_primitives, sweeps))
+
+
+@pytest.mark.parametrize("seed", seeds(4, 40))
+def test_without_the_arithmetic_an_lstm_rounds_alike(seed):
+    assert_sweep_agrees(*random_layer(seed), MACHINES[seed % len(MACHINES)])
+
+
+@pytest.mark.parametrize("options", [{}, {"op": "GRU"}, {"op": "GRU", "linear_before_reset": 1}], ids=str)
+def test_rounding_moves_every_result_of_a_recurrent_layer_a_little(options):
+    graph, arrays = layer(np.random.default_rng(0), 6, 5, 12, **options)
+    exact, rounded = (run(passes.finish(g, passes.Target()), arrays) for g in (graph, mixed(graph)))
+    for name, y in exact.items():
+        assert 1e-4 < np.linalg.norm(rounded[name] - y) / np.linalg.norm(y) < 2e-2, name
+
+
+def test_the_check_covers_the_products_inside_a_sweep(stand_in):
+    stand_in("if (p->tensors[FIRST].rank == 2) result[3] += 1")
+    graph, _ = layer(np.random.default_rng(0), 2, 3, 32)
+    assert "differ" in bfloat16.find_fault([Segment(finished(mixed(graph), CAPABLE))], CAPABLE)
 
 
 def test_gemm_keeps_its_scales_and_its_addend(stand_in):
@@ -146,7 +194,7 @@ def test_a_trainer_uses_what_passes_the_check(stand_in, monkeypatch):
     ("spoil", "reason"),
     [
         ("if (p->kind == WEIGHT_GRADIENT) result[5] += 1", "differ from float32's in '0'"),
-        ('if (p->kind == PRODUCT) message = "no such instruction"', "no such instruction"),
+        ("if (p->kind == PRODUCT) s->status = dnnl_unimplemented", "oneDNN cannot compute"),
     ],
 )
 def test_one_faulty_call_makes_the_trainer_only_round(stand_in, monkeypatch, spoil, reason):
@@ -174,10 +222,24 @@ def test_the_processor_agrees_with_rounding(real_machine, seed):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("seed", range(60))
+def test_the_processor_agrees_on_an_lstm(real_machine, seed):
+    assert_sweep_agrees(*random_layer(seed, widths=(32, 45, 64, 150)), real_machine)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(600))
+def test_the_processor_agrees_on_depthwise_layers(real_machine, seed):
+    graph, arrays = usual_depthwise_case(np.random.default_rng(seed))
+    assert_agrees(mixed(graph) if seed % 3 else graph, arrays, real_machine, TOLERANCE)
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(900))
 def test_the_library_agrees_on_images_hardly_larger_than_a_window(real_machine, monkeypatch, seed):
     """That is where its code for the edges meets. A third of the cases are in float32."""
     prefer_library(monkeypatch)
+    monkeypatch.setattr(choice, "_bfloat16_wins", lambda *_: True)
     rng = np.random.default_rng(seed)
     rank = int(rng.choice([1, 2, 2, 2, 3]))
     kernel = rng.choice([1, 2, 3, 3, 4, 5, 7][: 7 if rank < 3 else 5], rank)

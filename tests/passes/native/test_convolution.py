@@ -7,12 +7,13 @@ from onward.ir import op
 from onward.ir.native import Machine
 from onward.ir.own_ops import conv_input_gradient, conv_weight_gradient, conv_window
 from onward.passes.lowering.winograd import Tiling
-from onward.passes.native import convolution
+from onward.passes.native.convolution import choice
 from onward.passes.native.convolution.direct import Direct
 from onward.passes.native.convolution.geometry import Convolution
 from onward.passes.native.convolution.library import Library, suits_library
 from onward.passes.native.convolution.pixel_sums import Depthwise
 from onward.passes.native.convolution.winograd import Winograd, cheapest_winograd
+from onward.runtime.native import find_machine
 from tests.passes.native.harness import MACHINES, assert_agrees, finished, graph_for, needs_native, run
 from tests.passes.native.heavy import kernel_names, normal, seeds
 
@@ -57,15 +58,30 @@ def random_case(rng, *, depthwise=False):
     return with_gradients(rng, x, w, group=group, **attrs)
 
 
+def usual_depthwise_case(rng):
+    """Of the kinds that oneDNN has depthwise code for, and around their limits."""
+    rank = int(rng.choice([1, 2, 2, 2]))
+    kernel = rng.choice([1, 2, 3, 3, 3, 3, 5, 7], rng.choice([1, 1, rank])) + np.zeros(rank, int)
+    strides, dilations = [int(rng.choice([1, 1, 1, 2, 3]))] * rank, [int(rng.choice([1] * 7 + [2]))] * rank
+    reach = np.tile((kernel - 1) * dilations, 2)
+    pads = [reach // 2, reach // 2, reach * 0, rng.integers(reach + 1)][rng.integers(4)]
+    image = np.maximum(reach[:rank] + 1 - pads[:rank] - pads[rank:], 1) + rng.integers(
+        0, rng.choice([5, 12, 36]), rank
+    )
+    group = int(rng.choice([2, 7, 8, 16, 21, 32, 40, 75]))
+    x, w = (int(rng.integers(1, 5)), group, *image.tolist()), (group, 1, *kernel.tolist())
+    return with_gradients(rng, x, w, group=group, strides=strides, dilations=dilations, pads=pads.tolist())
+
+
 def force(monkeypatch, form):
-    monkeypatch.setattr(convolution, "_form", lambda conv, kind: form(conv))
+    monkeypatch.setattr(choice, "in_float32", lambda conv, kind: form(conv))
 
 
 def prefer_library(monkeypatch):
     def form(conv, kind):
         return Library(conv) if suits_library(conv, kind) else Direct(conv)
 
-    monkeypatch.setattr(convolution, "_form", form)
+    monkeypatch.setattr(choice, "in_float32", form)
 
 
 @pytest.mark.parametrize("seed", seeds(10, 150))
@@ -112,6 +128,21 @@ def test_the_library_on_all_that_it_may_get(seed, monkeypatch):
     prefer_library(monkeypatch)
     case = random_case(np.random.default_rng(seed), depthwise=seed % 3 == 0)
     assert_agrees(*case, MACHINES[seed % len(MACHINES)], TOLERANCE)
+
+
+@pytest.mark.parametrize("seed", seeds(12, 1500))
+def test_depthwise_layers_on_this_processor(seed):
+    assert_agrees(*usual_depthwise_case(np.random.default_rng(seed)), find_machine(1 + seed % 3), TOLERANCE)
+
+
+@pytest.mark.parametrize(("size", "stride", "calls"), [(3, 1, 3), (7, 1, 2), (3, 2, 0)])
+def test_the_library_takes_the_depthwise_layers_on_which_it_wins(size, stride, calls):
+    machine = find_machine(2)
+    if machine.lanes < 8:
+        pytest.skip("needs AVX2")
+    attrs = {"group": 32, "pads": (size // 2,) * 4, "strides": (stride,) * 2}
+    graph, _ = with_gradients(np.random.default_rng(0), (2, 32, 14, 14), (32, 1, size, size), **attrs)
+    assert kernel_names(finished(graph, machine)).count("oneDNN") == calls
 
 
 @pytest.mark.parametrize("seed", seeds(5, 60))

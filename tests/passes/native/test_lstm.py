@@ -3,6 +3,8 @@ import pytest
 
 from onward import ir, passes
 from onward.errors import DataError
+from onward.ir.native import Machine
+from onward.passes.native.recurrence import Recurrence
 from tests.passes.native.harness import MACHINES, assert_agrees, finished, graph_for, needs_native, run
 from tests.passes.native.heavy import kernel_names, normal, seeds
 
@@ -36,16 +38,42 @@ def layer(rng, steps, batch, width, *, lengths=None, trains=True, op="LSTM", pee
     return ir.Graph(forward.inputs, {f"y{i}": y for i, y in enumerate(outputs)}), arrays
 
 
-@pytest.mark.parametrize("seed", seeds(8, 80))
-def test_the_sweeps_agree_with_the_portable_ones(seed):
+def random_layer(seed, widths=(19, 16, 3, 70, 33, 1, 150)):
     rng = np.random.default_rng(seed)
     steps, batch = int(rng.integers(1, 9)), int(rng.choice([1, 2, 7, 20]))
-    width = [19, 16, 3, 70, 33, 1, 150][seed % 7]
+    width = widths[seed % len(widths)]
     lengths = rng.integers(0, steps + 1, batch) if seed % 2 else None
     direction = ["forward", "forward", "reverse", "bidirectional"][seed % 4]
-    case = layer(rng, steps, batch, width, lengths=lengths, direction=direction)
-    native = assert_agrees(*case, MACHINES[seed % len(MACHINES)], 3e-5)
-    assert kernel_names(native).count("LSTM sweep") == (4 if direction == "bidirectional" else 2)
+    return layer(rng, steps, batch, width, lengths=lengths, direction=direction)
+
+
+@pytest.mark.parametrize("seed", seeds(8, 80))
+def test_the_sweeps_agree_with_the_portable_ones(seed):
+    graph, arrays = random_layer(seed)
+    native = assert_agrees(graph, arrays, MACHINES[seed % len(MACHINES)], 3e-5)
+    assert kernel_names(native).count("LSTM sweep") == 2 * len(arrays["w"])
+
+
+@pytest.mark.parametrize(
+    ("threads", "batch", "width", "siblings"),
+    [(2, 1, 131, 2), (3, 7, 200, 3), (4, 13, 137, 2), (6, 1, 213, 3)],
+)
+@pytest.mark.parametrize("by_library", [False, True])
+def test_threads_share_out_the_units_of_a_wide_layer(
+    threads, batch, width, siblings, by_library, monkeypatch
+):
+    monkeypatch.setattr(Recurrence, "uses_library", by_library)
+    machine, rng = Machine(8, 16, threads), np.random.default_rng(0)
+    assert Recurrence(machine, batch, width, is_backward=False, rounds=False).siblings == siblings
+    assert_agrees(*layer(rng, 9, batch, width, lengths=rng.integers(5, 10, batch)), machine, 3e-5)
+
+
+def test_fewer_threads_than_planned_give_the_same_bits():
+    graph, arrays = layer(np.random.default_rng(0), 6, 13, 137)
+    native = finished(graph, Machine(8, 16, 4))
+    planned = run(native, arrays, 4)
+    for threads in (1, 3):
+        np.testing.assert_equal(run(native, arrays, threads), planned)
 
 
 def test_rows_of_no_and_of_full_length():

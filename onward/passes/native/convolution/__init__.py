@@ -1,7 +1,6 @@
 """Convolution on the native target: channels-last, in the form that suits each shape."""
 
 import math
-from collections.abc import Sequence
 
 from onward.ir import Node, Shape, Value, Window
 from onward.ir.normalization import per_channel
@@ -9,14 +8,10 @@ from onward.ir.own_ops import conv_window
 from onward.ir.types import FLOAT32
 from onward.passes.lowering.registry import Target, lowering
 from onward.passes.native.arguments import MOST_ELEMENTS
-from onward.passes.native.convolution.direct import Direct, padded_sizes
-from onward.passes.native.convolution.geometry import Convolution, Form
-from onward.passes.native.convolution.library import Library, suits_library
-from onward.passes.native.convolution.pixel_sums import Depthwise
-from onward.passes.native.convolution.winograd import cheapest_winograd
-from onward.passes.native.onednn import Kind, in_bfloat16
-
-_COLORS = 3
+from onward.passes.native.convolution.choice import choose
+from onward.passes.native.convolution.direct import padded_sizes
+from onward.passes.native.convolution.geometry import Convolution
+from onward.passes.native.onednn import Kind
 
 
 @lowering("Conv", native=True)
@@ -24,7 +19,7 @@ def _forward(target: Target, node: Node, x: Value, w: Value, bias: Value | None 
     window = conv_window(node.attrs, x, w, node.outputs[0])
     if not (conv := _described(target, node, window, x.shape, w.shape)):
         return None
-    form, (x, w) = _choose(conv, Kind.FORWARD, x, w)
+    form, (x, w) = choose(conv, Kind.FORWARD, x, w)
     y = form.forward(x.moveaxis(1, -1), w).moveaxis(-1, 1)
     return y if bias is None else y + per_channel(bias, y)
 
@@ -33,7 +28,7 @@ def _forward(target: Target, node: Node, x: Value, w: Value, bias: Value | None 
 def _input_gradient(target: Target, node: Node, g: Value, w: Value) -> Value | None:
     if not (conv := _described(target, node, node.attrs["window"], g.shape, w.shape)):
         return None
-    form, (g, w) = _choose(conv, Kind.INPUT_GRADIENT, g, w)
+    form, (g, w) = choose(conv, Kind.INPUT_GRADIENT, g, w)
     return form.input_gradient(g.moveaxis(1, -1), w).moveaxis(-1, 1)
 
 
@@ -41,7 +36,7 @@ def _input_gradient(target: Target, node: Node, g: Value, w: Value) -> Value | N
 def _weight_gradient(target: Target, node: Node, g: Value, x: Value) -> Value | None:
     if not (conv := _described(target, node, node.attrs["window"], g.shape, node.outputs[0].shape)):
         return None
-    form, (g, x) = _choose(conv, Kind.WEIGHT_GRADIENT, g, x)
+    form, (g, x) = choose(conv, Kind.WEIGHT_GRADIENT, g, x)
     return form.weight_gradient(g.moveaxis(1, -1), x.moveaxis(1, -1))
 
 
@@ -57,23 +52,3 @@ def _described(
     pixels = max(math.prod(padded_sizes(window)), window.positions * window.taps)
     sizes = conv.batch * pixels * conv.channels, math.prod(conv.output_shape), math.prod(weights)
     return conv if max(sizes) < MOST_ELEMENTS else None
-
-
-def _choose(conv: Convolution, kind: Kind, *operands: Value) -> tuple[Form, Sequence[Value]]:
-    gains = suits_library(conv, kind, bfloat16=True) and not conv.is_depthwise
-    if narrow := gains and in_bfloat16(conv.machine, *operands):
-        return Library(conv), narrow
-    return _form(conv, kind), operands
-
-
-def _form(conv: Convolution, kind: Kind) -> Form:
-    """The fastest in float32. It follows from shapes alone, so it repeats from run to run."""
-    if conv.is_depthwise:
-        return Depthwise(conv)
-    if winograd := cheapest_winograd(conv):
-        return winograd
-    if kind == Kind.FORWARD:  # it has kernels of its own for a network's first layer
-        library_wins = conv.groups == 1 and conv.channels <= _COLORS and conv.window.taps > 1
-    else:  # a product's vectors would be mostly empty
-        library_wins = conv.groups > 1 and min(conv.channels, conv.filters) < conv.groups * conv.machine.lanes
-    return Library(conv) if library_wins and suits_library(conv, kind) else Direct(conv)

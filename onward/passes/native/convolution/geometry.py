@@ -1,5 +1,6 @@
 """One convolution's sizes, and what a way to compute it must offer."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,6 +20,11 @@ class Convolution:
     @property
     def is_depthwise(self) -> bool:
         return self.groups == self.channels == self.filters > 1
+
+    @property
+    def multiplications(self) -> int:
+        """Of the direct sum."""
+        return self.batch * self.window.positions * math.prod(self.weight_shape)
 
     @property
     def input_shape(self) -> Shape:

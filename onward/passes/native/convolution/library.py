@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from onward.ir import Shape, Value
+from onward.ir import DType, Shape, Value, Window
+from onward.ir.types import BFLOAT16, FLOAT32
 from onward.passes.native.convolution.geometry import Convolution
-from onward.passes.native.onednn import Kind, Tensor, call
+from onward.passes.native.onednn import Kind, Primitive, Tensor
 
 _CHANNEL_BLOCK = 16
 
@@ -14,20 +15,22 @@ class Library:
     conv: Convolution
 
     def forward(self, x: Value, w: Value) -> Value:
-        shape = self.conv.output_shape
-        tensors = _image(x.shape), self._weights(), _image(shape)
-        return call(self.conv.machine, Kind.FORWARD, [x, w], tensors, shape, self.conv.window)
+        return self._call(Kind.FORWARD, [x, w], self.conv.output_shape)
 
     def input_gradient(self, g: Value, w: Value) -> Value:
-        shape = self.conv.input_shape
-        tensors = _image(g.shape), self._weights(), _image(shape)
-        return call(self.conv.machine, Kind.INPUT_GRADIENT, [g, w], tensors, shape, self.conv.window)
+        return self._call(Kind.INPUT_GRADIENT, [g, w], self.conv.input_shape)
 
     def weight_gradient(self, g: Value, x: Value) -> Value:
-        tensors = _image(g.shape), _image(x.shape), self._weights()
-        return call(
-            self.conv.machine, Kind.WEIGHT_GRADIENT, [g, x], tensors, self.conv.weight_shape, self.conv.window
-        )
+        return self._call(Kind.WEIGHT_GRADIENT, [g, x], self.conv.weight_shape)
+
+    def primitive(self, kind: Kind, dtype: DType) -> Primitive:
+        conv = self.conv
+        x, w, y = _image(conv.input_shape), self._weights(), _image(conv.output_shape)
+        tensors = {Kind.FORWARD: (x, w, y), Kind.INPUT_GRADIENT: (y, w, x), Kind.WEIGHT_GRADIENT: (y, x, w)}
+        return Primitive(kind, tensors[kind], dtype, conv.machine.threads, conv.window)
+
+    def _call(self, kind: Kind, operands: list[Value], shape: Shape) -> Value:
+        return self.primitive(kind, operands[0].dtype).call(self.conv.machine, operands, shape)
 
     def _weights(self) -> Tensor:
         (filters, *rest), groups = self.conv.weight_shape, self.conv.groups
@@ -36,11 +39,17 @@ class Library:
         )
 
 
-def suits_library(conv: Convolution, kind: Kind, *, bfloat16: bool = False) -> bool:
-    """oneDNN has fast kernels for up to three axes, as long as each window reaches into the image."""
-    window = conv.window
-    if kind == Kind.WEIGHT_GRADIENT and _spoils_weight_gradient(conv, bfloat16=bfloat16):
+def suits_library(conv: Convolution, kind: Kind, dtype: DType = FLOAT32) -> bool:
+    """Whether oneDNN computes it correctly, and with code that was made for such layers."""
+    if not _is_ordinary(conv.window):
         return False
+    if kind == Kind.WEIGHT_GRADIENT and _spoils_weight_gradient(conv, bfloat16=dtype == BFLOAT16):
+        return False
+    return Library(conv).primitive(kind, dtype).is_fast(conv.machine, "_dw" if conv.is_depthwise else "")
+
+
+def _is_ordinary(window: Window) -> bool:
+    """Up to three axes, and each window reaches into the image."""
     reach = [(size - 1) * dilation for size, dilation in zip(window.kernel, window.dilations, strict=True)]
     pads = zip(window.before + window.after, reach * 2, strict=True)
     return window.rank <= 3 and all(0 <= pad <= most for pad, most in pads)

@@ -115,8 +115,7 @@ def cheapest_winograd(conv: Convolution) -> Winograd | None:
         return None
     forms = [Winograd(conv, tiling) for tiling in tilings_of(conv.window)]
     best = min(forms, key=lambda form: form.cost, default=None)
-    direct = conv.batch * conv.window.positions * conv.window.taps * conv.channels * conv.filters
-    return best if best and best.cost < 0.9 * direct else None
+    return best if best and best.cost < 0.9 * conv.multiplications else None
 
 
 def _linear_map(name: str, matrix: Array) -> str:

@@ -14,12 +14,11 @@ from onward.ir.types import FLOAT32
 from onward.passes.layout import peel
 from onward.passes.lowering import Target
 from onward.passes.native.arguments import MOST_ELEMENTS
-from onward.passes.native.onednn import in_bfloat16, multiply
+from onward.passes.native.onednn import LEAST_FOR_BFLOAT16, in_bfloat16, multiply
 from onward.passes.native.products.contraction import Matrices, contract
 from onward.passes.native.products.views import Origin, View, origin_of
 
 _PRODUCTS = ("Gemm", "MatMul", "com.microsoft.FusedMatMul")
-_LEAST_FOR_BFLOAT16 = 16  # rows, columns and terms
 
 
 @dataclass(frozen=True)
@@ -41,10 +40,13 @@ class _Product:
     def worth_bfloat16(self) -> bool:
         """In float32, rounded operands give the same result but for the order of the sums."""
         same_batch = self.a.shape[:-2] == self.b.shape[:-2]
-        return same_batch and min(*self.a.shape[-2:], self.b.shape[-1]) >= _LEAST_FOR_BFLOAT16
+        return same_batch and min(*self.a.shape[-2:], self.b.shape[-1]) >= LEAST_FOR_BFLOAT16
 
-    def by_library(self, machine: Machine, a: Value, b: Value) -> Value:
-        y = multiply(machine, a, b) * self.alpha
+    def by_library(self, machine: Machine) -> Value | None:
+        narrow = in_bfloat16(machine, self.a, self.b) if self.worth_bfloat16 else None
+        if not narrow or (y := multiply(machine, *narrow)) is None:
+            return None
+        y *= self.alpha
         return y if self.addend is None or not self.beta else y + self.addend * self.beta
 
     def kernel(self, machine: Machine, written: View, shape: Shape) -> Value:
@@ -63,8 +65,8 @@ def lower_products(graph: Graph, target: Target) -> Graph:
     def lower(node: Node, inputs: list[Value | None]) -> Value | None:
         y = node.outputs[0]
         if node.op in _PRODUCTS and (product := _product(node, inputs)):
-            if narrow := product.worth_bfloat16 and in_bfloat16(machine, product.a, product.b):
-                return product.by_library(machine, *narrow).reshape(y.shape)
+            if (found := product.by_library(machine)) is not None:
+                return found.reshape(y.shape)
             lowered[y] = product
             return product.kernel(machine, View.dense(product.shape), y.shape)
         x = node.inputs[0] if node.inputs else None

@@ -8,6 +8,8 @@
 /* A field that says where a table starts, counted from the first field. */
 typedef int32_t Table;
 #define TABLE(arguments, field) ((const int32_t *)(arguments) + (arguments)->field)
+/* One of the structs in a table that `listed` made. */
+#define ITEM(list, i) ((const void *)((list) + (list)[i]))
 
 #define UNROLLED _Pragma("GCC unroll 64")
 
