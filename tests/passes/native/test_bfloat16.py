@@ -112,6 +112,7 @@ def test_rounded_operands_reach_the_library_in_bfloat16(stand_in):
     [
         ((3, 16, 2, 1), (16, 16, 2, 3), {"strides": (1, 4), "pads": (1, 1, 1, 1)}),
         ((4, 16, 2, 10, 7), (33, 16, 4, 3, 3), {"dilations": (1, 3, 2), "pads": (3, 0, 0, 3, 0, 1)}),
+        ((2, 16, 3, 34), (16, 16, 1, 3), {"dilations": (2, 2), "pads": (0, 2, 0, 2)}),
         ((2, 20, 32, 32), (16, 20, 1, 1), {"strides": (2, 2)}),
     ],
 )
@@ -249,6 +250,7 @@ def test_the_library_agrees_on_images_hardly_larger_than_a_window(real_machine, 
         [rng.choice([0, most // 2, most // 2, rng.integers(most + 1)]) for most in [*reach, *reach]]
     )
     spare = rng.integers(0, rng.choice([2, [40, 12, 5][rank - 1]]), rank)
+    spare[-1] += 25 * (seed % 5 == 0)  # a long row is cut into blocks
     image = np.maximum(reach + 1 - pads[:rank] - pads[rank:], 1) + spare
     group, (channels, filters) = (
         int(rng.choice([1, 1, 1, 2, 4])),

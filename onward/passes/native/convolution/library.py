@@ -60,8 +60,10 @@ def _spoils_weight_gradient(conv: Convolution, *, bfloat16: bool) -> bool:
     # It writes past a workspace: https://github.com/uxlfoundation/oneDNN/issues/6035
     if window.taps == 1 and strided and conv.channels // conv.groups % _CHANNEL_BLOCK:
         return True
-    # For some of these, version 3.2 adds up memory that it never wrote (seen on an emulated processor).
-    return bfloat16 and (window.rank == 3 or (strided and window.output[-1] == 1))
+    # For some of these, version 3.2 gives wrong sums (seen on an emulated processor).
+    return bfloat16 and (
+        window.rank == 3 or max(window.dilations) > 1 or (strided and window.output[-1] == 1)
+    )
 
 
 def _image(shape: Shape) -> Tensor:
