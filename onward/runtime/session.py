@@ -38,11 +38,11 @@ def session_for(
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     if not spin:
         options.add_session_config_entry("session.force_spinning_stop", "1")
-    model, arrays = outline(prepare_session(graph, options))
+    profiler = profiling.active.get()
+    model, arrays = outline(prepare_session(graph, options, apart=profiler is not None))
     large = _place_literals(model, arrays)
     if large:
         options.add_external_initializers(list(large), list(large.values()))
-    profiler = profiling.active.get()
     opener = profiler.open_session if profiler else open_session
     if optimize:
         # ORT's optimiser breaks some valid graphs: it fuses away a scaled value that is also an output.

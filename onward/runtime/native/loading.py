@@ -2,20 +2,23 @@
 
 import ctypes
 import os
-from collections.abc import Container, Sequence
-from functools import cache, partial
+from collections.abc import Container, Iterator, Mapping
+from functools import cache
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
-from onward.ir import Array, Graph, Node, Value, emit
+from onward.ir import Array, Graph, Node, Value, emit, replay, scope
 from onward.ir.bodies import nested_nodes
 from onward.ir.native import KERNEL, Kernel, kernel_of
 from onward.ir.ort import onnxruntime
 from onward.ir.schema import split_domain
 from onward.runtime.cores import allowed_cores
 from onward.runtime.native.building import Unit, build
+from onward.runtime.native.bundles import Bundle, bundled
 from onward.runtime.native.toolchain import SOURCES, NativeUnavailable
+from onward.runtime.scratch import padded_bytes
 
 # An idle OpenMP thread waits about half a millisecond before it sleeps. That bridges two steps, and unlike
 # the default of several milliseconds it leaves the core to ONNX Runtime's threads or to another rank.
@@ -24,8 +27,8 @@ _PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "FusedMatMul", "GRU", "Gemm", "L
 _WORTH_WAKING = 1 << 17  # elements
 
 
-def prepare_session(graph: Graph, options: onnxruntime.SessionOptions) -> Graph:
-    """The graph to open under `options`, which it amends. A graph without kernels changes nothing."""
+def prepare_session(graph: Graph, options: onnxruntime.SessionOptions, *, apart: bool) -> Graph:
+    """The graph to open under `options`, which it amends. With `apart`, no two kernels share a node."""
     if not any(map(kernel_of, nested_nodes(graph))):
         return graph
     threads = options.intra_op_num_threads or len(allowed_cores())
@@ -35,7 +38,7 @@ def prepare_session(graph: Graph, options: onnxruntime.SessionOptions) -> Graph:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     else:
         options.intra_op_num_threads = 1
-    return _linked(graph, threads)
+    return _linked(graph, threads, apart=apart)
 
 
 def load_library() -> Path:
@@ -50,27 +53,52 @@ def library_of(kernel: Kernel) -> ctypes.CDLL:
     return _load(path)
 
 
-def _linked(graph: Graph, threads: int) -> Graph:
-    """After: each kernel's node holds the address of a `Plan` (custom_op.c) in place of the source."""
+def _linked(graph: Graph, threads: int, *, apart: bool) -> Graph:
+    """After: each bundle of kernels is a node that holds the address of a `Plan` (custom_op.c)."""
     libraries = build(dict.fromkeys(map(_unit, filter(None, map(kernel_of, nested_nodes(graph))))))
 
-    def link(bound: Container[Value], node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
-        if node.op != KERNEL:
-            return None
-        kernel = kernel_of(node)
-        assert kernel is not None, "only the passes make these nodes"
-        library = _load(libraries[_unit(kernel)])
-        entries = [_address(library, name) for name in ("run", "setup", "teardown")]
-        sizes = [-1 if x in bound or _is_sure(x) else x.size for x in node.operands]
-        shapes = [number for y in node.outputs for number in (y.ndim, *y.shape)]
-        plan = _plan((*entries, kernel.scratch, threads, len(inputs), len(node.outputs), *sizes, *shapes))
-        attrs = {"plan": plan.ctypes.data, "label": kernel.name}
-        return emit(KERNEL, inputs, attrs, types=[y.type for y in node.outputs])
+    def link(graph: Graph, bound: Container[Value] = ()) -> Graph:
+        new: dict[Value | None, Value] = {}
+        for item in bundled(graph, apart=apart):
+            if isinstance(item, Node):
+                with scope(item.scope):
+                    outputs = replay(item, [new.get(x, x) for x in item.inputs])
+            else:
+                plan = _plan(tuple(_plan_fields(item, libraries, bound, threads)))
+                attrs = {"plan": plan.ctypes.data, "label": _kernel(item.nodes[0]).name}
+                with scope(item.nodes[0].scope if len(item.nodes) == 1 else ""):
+                    inputs, types = [new.get(x, x) for x in item.inputs], [y.type for y in item.outputs]
+                    outputs = emit(KERNEL, inputs, attrs, types=types)
+            new.update(zip(item.outputs, outputs, strict=True))
+        return Graph(graph.inputs, {name: new.get(y, y) for name, y in graph.outputs.items()}).map_bodies(
+            link
+        )
 
-    def link_all(graph: Graph, bound: Container[Value] = ()) -> Graph:
-        return graph.rewrite(partial(link, bound)).map_bodies(link_all)
+    return link(graph, set(graph.inputs.values()))
 
-    return link_all(graph, set(graph.inputs.values()))
+
+def _plan_fields(
+    bundle: Bundle, libraries: Mapping[Unit, Path], bound: Container[Value], threads: int
+) -> Iterator[int]:
+    nodes, inputs, outputs, inner = bundle
+    *starts, inner_bytes = accumulate((padded_bytes(y.type) for y in inner), initial=0)
+    yield from (threads, len(nodes), len(inputs), len(outputs), len(inner), inner_bytes)
+    yield from (-1 if x in bound or _is_sure(x) else x.size for x in inputs)
+    yield from (number for y in outputs for number in (y.ndim, *y.shape))
+    yield from starts
+    places = {value: i for i, value in enumerate([*inputs, *outputs, *inner])}
+    for node in nodes:
+        kernel = _kernel(node)
+        yield from _entries(libraries[_unit(kernel)])
+        layer = _text(node.scope if len(nodes) > 1 else "").ctypes.data
+        yield from (layer, kernel.scratch, len(node.operands), len(node.outputs))
+        yield from (places[value] for value in (*node.operands, *node.outputs))
+
+
+def _kernel(node: Node) -> Kernel:
+    kernel = kernel_of(node)
+    assert kernel is not None, "only the passes make these nodes"
+    return kernel
 
 
 def _is_sure(value: Value) -> bool:
@@ -93,8 +121,16 @@ def _plan(fields: tuple[int, ...]) -> Array:
     return np.array(fields, np.int64)
 
 
-def _address(library: ctypes.CDLL, name: str) -> int:
-    return ctypes.cast(getattr(library, name, None), ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+@cache
+def _text(text: str) -> Array:
+    """A C string, kept for good as well."""
+    return np.frombuffer(text.encode(errors="replace") + b"\0", np.uint8)
+
+
+@cache
+def _entries(path: Path) -> list[int]:
+    functions = (getattr(_load(path), name, None) for name in ("run", "setup", "teardown"))
+    return [ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions]  # type: ignore[arg-type]
 
 
 @cache

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from onward.errors import DataError
-from onward.ir import Graph, TensorType, emit, placeholder
+from onward.ir import Graph, TensorType, emit, placeholder, scope
 from onward.ir.native import Kernel, call_kernel
 from onward.runtime import Program, Segment, Variable
+from onward.runtime.native.bundles import Bundle, bundled
 from tests.passes.native.harness import needs_native
 
 pytestmark = needs_native
@@ -82,3 +83,41 @@ def test_a_tensor_that_is_shorter_than_its_type_is_an_error():
     program.run({"end": np.array([2])})
     with pytest.raises(DataError, match="size changes with the data"):
         program.run({"end": np.array([1])})
+
+
+def reversed_by_kernel(x, type_=FLOATS):
+    return call_kernel(Kernel("reverse", REVERSE), [x], [type_])[0]
+
+
+def test_small_kernels_share_a_node_and_still_give_what_is_read_outside():
+    x = placeholder(FLOATS)
+    first = reversed_by_kernel(x)
+    second = reversed_by_kernel(first)
+    third = reversed_by_kernel(reversed_by_kernel(second))
+    graph = Graph({"x": x}, {"first": first, "third": third, "again": reversed_by_kernel(-second)})
+    together, _, alone = bundled(graph)
+    assert [len(part) for part in together] == [4, 1, 3, 1]
+    assert len(alone.nodes) == 1
+    assert sum(isinstance(item, Bundle) for item in bundled(graph, apart=True)) == 5
+    program, given = Program([Segment(graph)], {}, 1), np.arange(6, dtype=np.float32).reshape(2, 3)
+    program.run({"x": given})
+    found = [program.result(name) for name in graph.outputs]
+    np.testing.assert_array_equal(found, [np.flip(given), given, -np.flip(given)])
+
+
+def test_a_large_result_gets_its_memory_from_onnx_runtime():
+    x = placeholder(FLOATS)
+    large = reversed_by_kernel(reversed_by_kernel(x), TensorType(FLOATS.dtype, (1 << 20,)))
+    assert [len(bundle.nodes) for bundle in bundled(Graph({"x": x}, {"y": reversed_by_kernel(large)}))] == [
+        1
+    ] * 3
+
+
+def test_an_error_in_a_shared_node_names_its_layer():
+    x, factor = placeholder(FLOATS), placeholder(COUNT)
+    operands = [reversed_by_kernel(x), factor]
+    with scope("100%s sure"):
+        y, _ = call_kernel(Kernel("scale", MIXED, onednn=True), operands, [FLOATS, COUNT])
+    program = Program([Segment(Graph({"x": x, "factor": factor}, {"y": reversed_by_kernel(y)}))], {}, 1)
+    with pytest.raises(DataError, match=r"negative \(in '100%s sure'\)"):
+        program.run({"factor": np.array(-1)})

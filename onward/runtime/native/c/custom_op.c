@@ -1,6 +1,7 @@
-/* The custom-op library: one op, `native.Kernel`, with any inputs and outputs, that calls a kernel. */
+/* The custom-op library: one op, `native.Kernel`, with any inputs and outputs, that calls kernels in turn. */
 #include <omp.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "kernel.h"
@@ -8,18 +9,30 @@
 
 /* The node's attribute `plan` is the address of one of these, laid out by loading.py. */
 typedef struct {
-    const char *(*run)(const Call *);
-    const char *(*setup)(void **, size_t *, int);
-    void (*teardown)(void *);
-    int64_t scratch, threads, inputs, outputs;
-    /* The elements of each input, or -1 where they need no check; then each output's rank and sizes. */
-    int64_t sizes[];
+    int64_t threads, steps, inputs, outputs;
+    int64_t inner, inner_bytes; /* the tensors between its steps, which lie in the scratch memory */
+    /* The elements of each input, or -1 where they need no check; each output's rank and sizes; where each inner
+       tensor starts; and the steps. */
+    int64_t numbers[];
 } Plan;
 
 typedef struct {
+    const char *(*run)(const Call *);
+    const char *(*setup)(void **, size_t *, int);
+    void (*teardown)(void *);
+    const char *layer;
+    int64_t scratch, inputs, outputs;
+    int64_t places[]; /* of those among the node's inputs, outputs and inner tensors */
+} Step;
+
+typedef struct {
     const Plan *plan;
-    void *state;
     size_t scratch;
+    int64_t ready; /* how many steps are set up */
+    struct {
+        const Step *step;
+        void *state;
+    } steps[];
 } Instance;
 
 enum { ALIGNMENT = 64 };
@@ -52,20 +65,42 @@ static int swap_threads(int threads) {
     return before;
 }
 
+static void destroy(void *kernel) {
+    Instance *instance = kernel;
+    for (int64_t i = 0; instance && i < instance->ready; i++)
+        if (instance->steps[i].step->teardown) instance->steps[i].step->teardown(instance->steps[i].state);
+    free(instance);
+}
+
+static const char *set_up(Instance *made) {
+    const Plan *plan = made->plan;
+    const int64_t *next = plan->numbers + plan->inputs;
+    for (int64_t i = 0; i < plan->outputs; i++) next += 1 + *next;
+    for (next += plan->inner; made->ready < plan->steps; made->ready++) {
+        const Step *step = made->steps[made->ready].step = (const Step *)next;
+        size_t scratch = step->scratch;
+        void **state = &made->steps[made->ready].state;
+        const char *message = step->setup ? step->setup(state, &scratch, plan->threads) : NULL;
+        if (message) return message;
+        if (scratch > made->scratch) made->scratch = scratch;
+        next = step->places + step->inputs + step->outputs;
+    }
+    return NULL;
+}
+
 static Status create(const void *op, const Api *unused, const void *info, void **kernel) {
     int64_t address;
     TRY(api->KernelInfoGetAttribute_int64(info, "plan", &address));
     const Plan *plan = (const Plan *)(intptr_t)address;
-    Instance made = {plan, NULL, plan->scratch};
-    if (plan->setup) {
-        int before = swap_threads(plan->threads);
-        const char *message = plan->setup(&made.state, &made.scratch, plan->threads);
-        swap_threads(before);
-        TRY(failure(message));
-    }
-    if (!(*kernel = malloc(sizeof made))) return failure("out of memory");
-    *(Instance *)*kernel = made;
-    return NULL;
+    Instance *made = calloc(1, sizeof *made + plan->steps * sizeof *made->steps);
+    if (!made) return failure("out of memory");
+    made->plan = plan;
+    int before = swap_threads(plan->threads);
+    const char *message = set_up(made);
+    swap_threads(before);
+    if (message) destroy(made);
+    else *kernel = made;
+    return failure(message);
 }
 
 /* A kernel would read past the end of a tensor whose size turns out to depend on the data. */
@@ -78,33 +113,43 @@ static Status check_size(const void *value, size_t expected) {
     return status ? status : failure(count == expected ? NULL : "a tensor's size changes with the data");
 }
 
+static Status run_step(const Step *step, Call call, void *const *tensors) {
+    void *own[step->inputs + step->outputs];
+    for (int64_t i = 0; i < step->inputs + step->outputs; i++) own[i] = tensors[step->places[i]];
+    call.in = (const void *const *)own, call.out = own + step->inputs;
+    const char *message = step->run(&call);
+    if (!message || !*step->layer) return failure(message);
+    char located[1024];
+    snprintf(located, sizeof located, "%s (in '%s')", message, step->layer);
+    return failure(located);
+}
+
 static Status compute(void *kernel, void *context) {
     const Instance *instance = kernel;
     const Plan *plan = instance->plan;
-    void *in[plan->inputs + 1], *out[plan->outputs];
+    void *tensors[plan->inputs + plan->outputs + plan->inner], **next = tensors;
+    const int64_t *number = plan->numbers;
     const void *value;
-    for (int64_t i = 0; i < plan->inputs; i++) {
+    for (int64_t i = 0; i < plan->inputs; i++, number++) {
         TRY(api->KernelContext_GetInput(context, i, &value));
-        if (plan->sizes[i] >= 0) TRY(check_size(value, plan->sizes[i]));
-        TRY(api->GetTensorMutableData(value, &in[i]));
+        if (*number >= 0) TRY(check_size(value, *number));
+        TRY(api->GetTensorMutableData(value, next++));
     }
-    const int64_t *shape = plan->sizes + plan->inputs;
-    for (int64_t i = 0; i < plan->outputs; i++, shape += 1 + *shape) {
-        TRY(api->KernelContext_GetOutput(context, i, shape + 1, *shape, &value));
-        TRY(api->GetTensorMutableData(value, &out[i]));
+    for (int64_t i = 0; i < plan->outputs; i++, number += 1 + *number) {
+        TRY(api->KernelContext_GetOutput(context, i, number + 1, *number, &value));
+        TRY(api->GetTensorMutableData(value, next++));
     }
-    Call call = {(const void *const *)in, out, scratch_of(instance->scratch), instance->state, plan->threads};
-    if (!call.scratch) return failure("out of memory");
+    char *scratch = scratch_of(plan->inner_bytes + instance->scratch);
+    if (!scratch) return failure("out of memory");
+    for (int64_t i = 0; i < plan->inner; i++) *next++ = scratch + *number++;
+    Status status = NULL;
     int before = swap_threads(plan->threads);
-    const char *message = plan->run(&call);
+    for (int64_t i = 0; i < plan->steps && !status; i++) {
+        Call call = {NULL, NULL, scratch + plan->inner_bytes, instance->steps[i].state, plan->threads};
+        status = run_step(instance->steps[i].step, call, tensors);
+    }
     swap_threads(before);
-    return failure(message);
-}
-
-static void destroy(void *kernel) {
-    Instance *instance = kernel;
-    if (instance && instance->plan->teardown) instance->plan->teardown(instance->state);
-    free(instance);
+    return status;
 }
 
 static const char *name(const void *op) { return "Kernel"; }
