@@ -81,5 +81,6 @@ WORKLOADS = {
     "wide-lstm": Workload("wide-lstm", _text(35), 20, is_built_in=False),
     "lone-lstm": Workload("lone-lstm", _text(200), 1, is_built_in=False),
     "tcn": Workload("tcn", _text(256), 16, is_built_in=False),
+    "encoder": Workload("transformer", _text(1024), 2, {"width": 192, "layers": 3}),
     "decoder": Workload("decoder", _text(1024), 2, is_built_in=False),
 }

@@ -78,7 +78,10 @@ class StepTracer:
                     and (made := decisions(output, target, self.loss))
                 ):
                     score["wanted"], score["chosen"] = (classes.astype(FLOAT32) for classes in made)
-        return prepared(trace, score)
+        score = prepared(trace, score)
+        # Its kernel is float32. In bfloat16, oneDNN takes the products one by one.
+        fuses = self.precision.target.native and not self.precision.is_mixed
+        return transformed(trace, score, passes.fuse_attention) if fuses else score
 
     def in_precision(
         self, trace: Trace, score: dict[str, Value], scale: Value

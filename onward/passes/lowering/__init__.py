@@ -1,6 +1,7 @@
 """Lowerings, chosen by target and shape. Importing a module registers its lowerings."""
 
 from onward.passes.lowering import (
+    attention,
     conv_transpose,
     convolution,
     cuda,
@@ -15,6 +16,7 @@ from onward.passes.lowering.registry import STANDARD, Target
 __all__ = [
     "STANDARD",
     "Target",
+    "attention",
     "conv_transpose",
     "convolution",
     "cuda",

@@ -10,7 +10,7 @@ from tests.launching import launch
 from tests.passes.native.harness import ALONE, needs_native
 
 pytestmark = [needs_native, pytest.mark.long]
-NAMES = ("loops", "templates", "products", "convolution", "lstm")
+NAMES = ("loops", "templates", "products", "convolution", "lstm", "attention")
 TESTS = [Path(__file__).with_name(f"test_{name}.py") for name in NAMES]
 
 

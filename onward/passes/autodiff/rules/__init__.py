@@ -3,6 +3,7 @@
 from onward.passes.autodiff.rules import (
     activation,
     arithmetic,
+    attention,
     control,
     convolution,
     determinant,
@@ -25,6 +26,7 @@ from onward.passes.autodiff.rules import (
 __all__ = [
     "activation",
     "arithmetic",
+    "attention",
     "control",
     "convolution",
     "determinant",

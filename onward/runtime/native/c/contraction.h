@@ -5,11 +5,6 @@
 #include "tile.h"
 #include "packing.h"
 
-/* Element (n, i, j) lies at batch[n] + rows[i] + columns[j]. */
-typedef struct {
-    Table batch, rows, columns;
-} Layout;
-
 typedef struct {
     int32_t batches, height, width, depth;
     int32_t threads, row_parts, column_parts, depth_parts; /* how one product is cut into tasks */
@@ -41,9 +36,6 @@ static float *stage_of(const Product *p, const Call *call, int batch, int part) 
     size_t matrix = (size_t)batch * p->depth_parts + part;
     return (float *)call->scratch + p->threads * per_thread(p) + matrix * p->height * staged_row(p);
 }
-
-#define MATRIX(data, p, layout, n) ((data) + TABLE(p, layout.batch)[n])
-#define ROW(data, p, layout, n, i) (MATRIX(data, p, layout, n) + TABLE(p, layout.rows)[i])
 
 static Range from(int start, int most, Range all) { return (Range){start, least(start + most, all.end)}; }
 

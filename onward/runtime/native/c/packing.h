@@ -4,6 +4,14 @@
 
 #include "arguments.h"
 
+/* Element (n, i, j) of a batch of matrices lies at batch[n] + rows[i] + columns[j]. */
+typedef struct {
+    Table batch, rows, columns;
+} Layout;
+
+#define MATRIX(data, p, layout, n) ((data) + TABLE(p, layout.batch)[n])
+#define ROW(data, p, layout, n, i) (MATRIX(data, p, layout, n) + TABLE(p, layout.rows)[i])
+
 /* Element (i, j) is data[rows[i] + columns[j]]. Nothing at or past `end` may be read. */
 typedef struct {
     const float *data, *end;

@@ -1,0 +1,15 @@
+"""Fused attention."""
+
+from collections.abc import Sequence
+
+from onward.ir import Node, Value, emit
+from onward.ir.attention_ops import ATTENTION, ATTENTION_GRADIENT
+from onward.passes.autodiff.registry import joint
+
+
+@joint(ATTENTION)
+def _attention(node: Node, incoming: Sequence[Value | None], wanted: Sequence[bool]) -> list[Value | None]:
+    assert not any(wanted[3:]), "a mask that may train is not fused"
+    types = [x.type for x in node.operands[:3]]
+    found = emit(ATTENTION_GRADIENT, [incoming[0], *node.outputs, *node.inputs], node.attrs, types=types)
+    return [*found, None][: len(node.inputs)]
