@@ -111,14 +111,15 @@ static void multiply_block(const Product *p, const Call *call, const Block *b, c
             s.a = packed + packed_b(p), s.a_rows = TABLE(p, packed_rows), s.inner = TABLE(p, counting);
         }
         if (row == rows.start) s.in_runs = in_vectors(s.inner, s.depth);
-        for (int left = a.height; left > 0; left -= ROWS) {
+        for (int left = a.height, height; left > 0; left -= height) {
+            height = tile_height(left);
             const float *panel = packed;
             for (int column = columns.start; column < columns.end; column += PANEL) {
                 prefetch_some(&next_a), prefetch_some(&next_b);
-                multiply_panel(&s, panel, least(ROWS, left), column, least(PANEL, columns.end - column));
+                multiply_panel(&s, panel, height, column, least(PANEL, columns.end - column));
                 panel += PANEL * s.depth;
             }
-            s.a_rows += ROWS, s.addend_rows += ROWS, s.c_rows += ROWS;
+            s.a_rows += height, s.addend_rows += height, s.c_rows += height;
         }
     }
 }

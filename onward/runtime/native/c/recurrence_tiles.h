@@ -36,8 +36,8 @@ static void multiply(const Call *call, const Part *p, int number, const float *a
     for (int turn = 0; turn < groups; turn++) {
         /* Every other time step goes backward, and so starts with the weights that are still in the cache. */
         const int first = (time % 2 ? groups - 1 - turn : turn) * group;
-        for (int row = 0; row < rows; row += ROWS) {
-            const int height = least(ROWS, rows - row);
+        for (int row = 0, height; row < rows; row += height) {
+            height = tile_height(rows - row);
             s.a_rows = TABLE(p, a_rows) + row, s.addend_rows = s.c_rows = TABLE(p, c_rows) + row;
             for (int column = first; column < least(first + group, columns); column += PANEL) {
                 const float *panel = scratch_at(call, p->weights) + (size_t)column * depth;

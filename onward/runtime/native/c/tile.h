@@ -115,6 +115,9 @@ typedef void Tile(const Strip *, const float *panel, int height, int column, int
 EACH_TILE(DEFINE_TILE)
 static Tile *const tiles[] = {EACH_TILE(NAME_TILE)};
 
+/* Of the next tile, with so many rows left. A tile of two rows has too few sums to hide their latency. */
+INLINE int tile_height(int left) { return left == 8 ? 4 : least(ROWS, left); }
+
 /* `panel` is `depth` rows of PANEL floats. */
 INLINE void multiply_panel(const Strip *s, const float *panel, int height, int column, int width) {
     tiles[(height - 1) / 2 * VECTORS + (width - 1) / LANES](s, panel, height, column, width);
