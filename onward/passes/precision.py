@@ -73,8 +73,16 @@ def _round_operands(low: DType, node: Node, inputs: list[Value | None]) -> Seque
         )
     if node.op not in LOW_PRECISION_OPS:
         return None
-    factors = [x.astype(low).astype(FLOAT32) for x in inputs[:2] if x is not None]
+    factors = [_rounded(x, low) for x in inputs[:2] if x is not None]
     return emit(node.op, [*factors, *inputs[2:]], node.attrs, types=types)
+
+
+def _rounded(x: Value, low: DType) -> Value:
+    """Before it is rearranged, so that all products that read a tensor share one copy."""
+    if node := x.made_by("Transpose", *RESHAPES):
+        moved = [_rounded(node.operands[0], low), *node.inputs[1:]]
+        return emit(node.op, moved, node.attrs, types=[x.type])[0]
+    return x.astype(low).astype(FLOAT32)
 
 
 class _Mixer:

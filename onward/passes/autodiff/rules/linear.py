@@ -2,6 +2,7 @@
 
 from onward.ir import Value, op
 from onward.passes.autodiff.registry import define
+from onward.passes.layout import peel
 
 
 def _as_matrices(g: Value, a: Value, b: Value) -> tuple[Value, Value, Value]:
@@ -22,7 +23,15 @@ def _matmul_right(g: Value, y: Value, a: Value, b: Value) -> Value:
     g, left, right = _as_matrices(g, a, b)
     if right.ndim == 2:  # one product over all rows, in place of one for each batch and a sum
         left, g = op.Flatten(left, axis=-1), op.Flatten(g, axis=-1)
-    return (left.mT @ g).sum_to(right.shape).reshape(b.shape)
+    # Written as `b` lies in memory, it needs no transposing on its way to the optimizer.
+    product = (g.mT @ left).mT if _lies_by_columns(b) else left.mT @ g
+    return product.sum_to(right.shape).reshape(b.shape)
+
+
+def _lies_by_columns(x: Value) -> bool:
+    if (scaled := x.made_by("Mul")) and scaled.operands[1].size == 1:
+        x = scaled.operands[0]
+    return x.ndim > 1 and peel(x)[1][-2] == x.ndim - 1
 
 
 def _gemm_left(
