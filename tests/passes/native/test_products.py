@@ -1,12 +1,16 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
 from onward import ir
 from onward.ir import op
-from onward.ir.native import Machine
+from onward.ir.native import Kernel, Machine, call_kernel
 from onward.passes.native import onednn
+from onward.passes.native.arguments import source_of
 from onward.passes.native.products import contraction, planning
-from tests.passes.native.harness import MACHINES, assert_agrees, graph_for, needs_native, run
+from onward.runtime.native import find_machine
+from tests.passes.native.harness import MACHINES, assert_agrees, finished, graph_for, needs_native, run
 from tests.passes.native.heavy import kernel_names, normal, seeds
 
 pytestmark = [needs_native, pytest.mark.usefixtures("without_loops")]
@@ -59,6 +63,59 @@ def test_any_plan_gives_the_same_product(seed, monkeypatch):
     monkeypatch.setattr(planning, "_DEEPEST_BLOCK", 32)
     for _ in range(8):
         assert_agrees(*gemm_case(rng, *sizes(rng, 3)), MACHINES[seed % len(MACHINES)])
+
+
+ERRATIC_PACE = """
+#include "pace.h"
+static unsigned turn;
+#define adjust_shares(pace, team) turn++
+#define share_before(pace, thread, team) __builtin_pow((double)(thread) / (team), 0.3 + turn % 7 * 0.45)
+"""
+
+
+@pytest.mark.parametrize("seed", seeds(3, 60))
+def test_no_bit_depends_on_the_pace_of_the_threads(seed, monkeypatch):
+    rng, machine = np.random.default_rng(seed), find_machine(2 + seed % 3)
+    if machine.lanes < 8:
+        pytest.skip("needs AVX2")
+    for _ in range(6):
+        graph, arrays = gemm_case(rng, *(size * int(rng.choice([1, 3, 7])) for size in sizes(rng, 3)))
+        expected = run(finished(graph, machine), arrays, machine.threads)["y0"]
+        with monkeypatch.context() as patch:
+            patch.setattr(contraction, "source_of", partial(source_of, definitions=ERRATIC_PACE))
+            erratic = finished(graph, machine)
+        assert all(
+            run(erratic, arrays, machine.threads)["y0"].tobytes() == expected.tobytes() for _ in range(7)
+        )
+
+
+SHARES = """
+#include "kernel.h"
+#include "pace.h"
+const char *run(const Call *call) {
+    static Pace pace;
+    const float *slowness = call->in[0];
+    for (int round = 0; round < 50; round++) {
+        for (int i = 0; i < 3; i++) {
+            const double share = share_before(&pace, i + 1, 3) - share_before(&pace, i, 3);
+            ((float *)call->out[0])[i] = share, pace.laps[i] = (Lap){share, share * slowness[i]};
+        }
+        adjust_shares(&pace, 3);
+    }
+    return NULL;
+}
+"""
+
+
+def test_a_slower_thread_gets_less_work_but_never_none():
+    def shares(*slowness):
+        arrays = {"slowness": np.array(slowness, np.float32)}
+        return run(graph_for(lambda x: call_kernel(Kernel("shares", SHARES), [x], [x.type]), arrays), arrays)[
+            "y0"
+        ]
+
+    np.testing.assert_allclose(shares(1, 2, 1), [0.4, 0.2, 0.4], rtol=1e-5)
+    np.testing.assert_allclose(shares(1e9, 1, 1), [1 / 7, 3 / 7, 3 / 7], rtol=1e-5)
 
 
 def random_view(rng, shape):

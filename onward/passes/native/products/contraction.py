@@ -105,18 +105,18 @@ def contract(
         in_place=frozenset({(3, 0)} if in_place else ()),
         scratch=plan.scratch(problem, machine),
     )
-    inputs = [_arguments(product, problem, plan, machine.lanes, scales), *operands]
+    inputs = [_arguments(product, problem, plan, machine, scales), *operands]
     return call_kernel(kernel, inputs, [TensorType(FLOAT32, shape)])[0]
 
 
 def _arguments(
-    product: _Product, problem: Problem, plan: Plan, lanes: int, scales: tuple[float, float]
+    product: _Product, problem: Problem, plan: Plan, machine: Machine, scales: tuple[float, float]
 ) -> Value:
     """A `Product` of contraction.h."""
     unread = Layout.of((), (), ())
     return arguments(
         *(problem.batches, problem.height, problem.width, problem.depth),
-        *(plan.threads, *plan.parts, plan.block_width, plan.block_depth),
+        *(plan.threads, *plan.sharing(problem, machine), plan.block_width, plan.block_depth),
         *(
             problem.a is not None,
             plan.packed_row,
@@ -127,7 +127,7 @@ def _arguments(
         ),
         *(*product.a.layout, *product.b.layout, *product.c),
         *(product.addend.layout if product.addend else unread),
-        np.arange(problem.height * plan.staged) * round_up(problem.width, lanes),
+        np.arange(problem.height * plan.staged) * round_up(problem.width, machine.lanes),
         np.arange(BLOCK_HEIGHT if problem.a else 0) * plan.packed_row,
         np.arange(plan.block_depth if problem.a else 0),
     )

@@ -50,6 +50,17 @@ class Plan:
     packed_row: int  # of the left operand; an odd number of cache lines spreads its rows over the cache
     staged: bool
 
+    def sharing(self, problem: Problem, machine: Machine) -> tuple[int, int, bool, int]:
+        """The fixed parts of the rows and the sums; whether threads cut the columns; the unit of a cut.
+
+        Where they cut follows their pace, and changes no bit of the result.
+        """
+        rows, columns, sums = self.parts
+        if columns > 1 or (rows == 1 and 2 * problem.width >= problem.height):
+            panel = panel_width(machine)
+            return rows, sums, True, panel if problem.width >= 8 * panel * columns else machine.lanes
+        return 1, sums, False, 6 if problem.height >= BLOCK_HEIGHT * rows else 2
+
     def scratch(self, problem: Problem, machine: Machine) -> int:
         packed_a = BLOCK_HEIGHT * self.packed_row
         packed_b = round_up(self.block_width * self.block_depth, 16)

@@ -8,10 +8,12 @@ typedef struct {
     Table starts; /* the bytes of a row before each input's, and then all of them */
 } Pieces;
 
+enum { WORTH_THREADS = 1 << 17 }; /* bytes */
+
 const char *run(const Call *call) {
     const Pieces *p = call->in[0];
     const int32_t *starts = TABLE(p, starts), row_bytes = starts[p->inputs];
-#pragma omp parallel
+#pragma omp parallel if (p->rows * row_bytes >= WORTH_THREADS)
     {
         /* By bytes, since there may be a single row. */
         const Range own = part_of(p->rows * row_bytes, 64, omp_get_thread_num(), omp_get_num_threads());

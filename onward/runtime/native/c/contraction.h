@@ -2,16 +2,18 @@
 
    The inputs are the arguments, a, b and the addend. products/contraction.py plans the work. Every sum is
    taken in an order that the plan fixes, whichever thread takes it. */
+#include "pace.h"
 #include "tile.h"
 #include "packing.h"
 
 typedef struct {
     int32_t batches, height, width, depth;
-    int32_t threads, row_parts, column_parts, depth_parts; /* how one product is cut into tasks */
-    int32_t block_width, block_depth;                      /* of the block of b that stays in the cache */
-    int32_t packs_a;                                       /* if its rows are slow to read where they lie */
-    int32_t packed_row;                                    /* their distance once they are packed */
-    int32_t staged; /* if the sums go to the scratch memory first, and from there to c */
+    int32_t threads, row_parts, depth_parts; /* how one product is cut into tasks */
+    int32_t cuts_columns, cut_unit;          /* how two threads share a task: by columns or else by rows */
+    int32_t block_width, block_depth;        /* of the block of b that stays in the cache */
+    int32_t packs_a;                         /* if its rows are slow to read where they lie */
+    int32_t packed_row;                      /* their distance once they are packed */
+    int32_t staged;                          /* if the sums go to the scratch memory first, and from there to c */
     int32_t a_size, b_size;
     float alpha, beta;
     Layout a, b, c, addend;
@@ -21,11 +23,17 @@ typedef struct {
 enum { BLOCK_HEIGHT = 48 }; /* a multiple of ROWS and of LANES */
 enum { SMALL_BLOCK = 1 << 15 }; /* floats; two such blocks of b fit into the cache */
 
-/* All rows of a task, and as much of b as stays in the cache. */
+/* A thread's rows or columns, counted through all tasks. */
+typedef struct {
+    int64_t start, end;
+} Span;
+
+/* A thread's rows of a task, and as much of b as stays in the cache. */
 typedef struct {
     int task, batch, depth_part;
     Range rows, all_columns, all_depth; /* of the task */
     Range columns, depth;
+    int width; /* of all its blocks but the last */
 } Block;
 
 static size_t packed_b(const Product *p) { return round_up(p->block_width * p->block_depth, 16); }
@@ -39,22 +47,38 @@ static float *stage_of(const Product *p, const Call *call, int batch, int part) 
 
 static Range from(int start, int most, Range all) { return (Range){start, least(start + most, all.end)}; }
 
-static Block first_block(const Product *p, int task) {
-    const int matrix = task / p->column_parts / p->row_parts;
+static int cut_length(const Product *p) { return p->cuts_columns ? p->width : p->height; }
+
+/* Where a span ends that holds this share of the work. */
+static int64_t cut_at(const Product *p, double share) {
+    const int64_t length = cut_length(p), at = share * length * p->batches * p->depth_parts * p->row_parts + 0.5;
+    const int within = at % length, below = within / p->cut_unit * p->cut_unit;
+    const int above = least(below + p->cut_unit, length);
+    return at - within + (within - below < above - within ? below : above);
+}
+
+static Block first_block(const Product *p, Span span, int task) {
+    const int64_t length = cut_length(p), start = span.start - task * length, end = span.end - task * length;
+    const Range own = {start > 0 ? start : 0, end < length ? end : length};
+    const int matrix = task / p->row_parts;
     Block b = {task, matrix / p->depth_parts, matrix % p->depth_parts};
-    b.rows = part_of(p->height, 2, task / p->column_parts % p->row_parts, p->row_parts);
-    b.all_columns = part_of(p->width, LANES, task % p->column_parts, p->column_parts);
+    b.rows = p->cuts_columns ? part_of(p->height, 2, task % p->row_parts, p->row_parts) : own;
+    b.all_columns = p->cuts_columns ? own : (Range){0, p->width};
     b.all_depth = part_of(p->depth, LANES, b.depth_part, p->depth_parts);
-    b.columns = from(b.all_columns.start, p->block_width, b.all_columns);
+    const int width = b.all_columns.end - b.all_columns.start, blocks = (width - 1) / p->block_width + 1;
+    b.width = round_up((width + blocks - 1) / blocks, PANEL);
+    b.columns = from(b.all_columns.start, b.width, b.all_columns);
     b.depth = from(b.all_depth.start, p->block_depth, b.all_depth);
     return b;
 }
 
-static Block next_block(const Product *p, Block b) {
+/* Its task is -1 after the last. */
+static Block next_block(const Product *p, Span span, Block b) {
     const int sums_go_on = b.depth.end < b.all_depth.end;
-    if (!sums_go_on && b.columns.end == b.all_columns.end) return first_block(p, b.task + 1);
+    if (!sums_go_on && b.columns.end == b.all_columns.end)
+        return (b.task + 1L) * cut_length(p) < span.end ? first_block(p, span, b.task + 1) : (Block){-1};
     b.depth = from(sums_go_on ? b.depth.end : b.all_depth.start, p->block_depth, b.all_depth);
-    if (!sums_go_on) b.columns = from(b.columns.end, p->block_width, b.all_columns);
+    if (!sums_go_on) b.columns = from(b.columns.end, b.width, b.all_columns);
     return b;
 }
 
@@ -124,10 +148,10 @@ static void multiply_block(const Product *p, const Call *call, const Block *b, c
     }
 }
 
-static void run_tasks(const Product *p, const Call *call, Range tasks, float *packed) {
-    for (Block block = first_block(p, tasks.start); block.task < tasks.end;) {
-        const Block next = next_block(p, block);
-        multiply_block(p, call, &block, next.task < tasks.end ? &next : NULL, packed);
+static void run_tasks(const Product *p, const Call *call, Span span, float *packed) {
+    for (Block block = first_block(p, span, span.start / cut_length(p)); block.task >= 0;) {
+        const Block next = next_block(p, span, block);
+        multiply_block(p, call, &block, next.task >= 0 ? &next : NULL, packed);
         block = next;
     }
 }
@@ -144,9 +168,13 @@ static void deliver(const Product *p, const Call *call, int batch, int row) {
     }
     const int32_t *columns = TABLE(p, addend.columns);
     const float beta = p->beta;
+    int varies = 0; /* a bias does not, if the product was turned */
+    for (int j = 0; beta && j < width; j++) varies |= columns[j];
     for (int i = 0; beta && i < height; i++) {
         const float *addend = ROW((const float *)call->in[3], p, addend, batch, row + i);
-        for (int j = 0; j < width; j++) sums[i * stride + j] += beta * addend[columns[j]];
+        float *sum = sums + i * stride;
+        for (int j = 0; !varies && j < width; j += LANES) store(sum + j, load(sum + j) + beta * *addend);
+        for (int j = 0; varies && j < width; j++) sum[j] += beta * addend[columns[j]];
     }
     columns = TABLE(p, c.columns);
     int done = 0;
@@ -165,13 +193,22 @@ static void deliver(const Product *p, const Call *call, int batch, int row) {
 
 const char *run(const Call *call) {
     const Product *p = call->in[0];
-    const int tasks = p->batches * p->depth_parts * p->row_parts * p->column_parts;
+    static __thread Pace of_this_caller;
+    Pace *pace = &of_this_caller;
+    int paced = 0;
     const int bands = round_up(p->height, LANES) / LANES;
 #pragma omp parallel num_threads(call->threads) if (p->threads > 1)
     {
         const int thread = omp_get_thread_num(), team = least(omp_get_num_threads(), p->threads);
         float *packed = (float *)call->scratch + thread * per_thread(p);
-        if (thread < team) run_tasks(p, call, part_of(tasks, 1, thread, team), packed);
+        if (thread < team) {
+            const Span span = {cut_at(p, share_before(pace, thread, team)),
+                               cut_at(p, share_before(pace, thread + 1, team))};
+            const double start = omp_get_wtime();
+            if (span.start < span.end) run_tasks(p, call, span, packed);
+            record_lap(pace, thread, span.end - span.start, start);
+        }
+        if (!thread && team == omp_get_num_threads()) paced = team;
         if (p->staged) {
 #pragma omp barrier
 #pragma omp for schedule(static) nowait
@@ -179,5 +216,8 @@ const char *run(const Call *call) {
                 deliver(p, call, band / bands, band % bands * LANES);
         }
     }
+#ifdef HAS_VFMADD /* elsewhere the compiler might round one tile's sums unlike another's */
+    adjust_shares(pace, paced);
+#endif
     return NULL;
 }

@@ -92,7 +92,7 @@ INLINE void multiply_tile(const int rows, const int vectors, const Strip *s, con
             if (j == vectors - 1 && !whole)
                 last[i] = sums[i][j];
             else
-                store(c + j * LANES, beta ? y + load(addend + j * LANES) * beta : y);
+                store(c + j * LANES, beta ? multiply_add(load(addend + j * LANES), splat_f32(beta), y) : y);
         }
     }
     if (!whole) finish_last_columns(s, last, height, column + (vectors - 1) * LANES, width % LANES);
