@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from onward import passes
 from onward.frontend.state import State
-from onward.frontend.trace import Trace
+from onward.frontend.trace import Check, Trace
 from onward.ir import Array, Graph, Value
 from onward.ir.inference import require_known_shapes
 from onward.runtime import Device, Segment, Stage, program_on
@@ -47,6 +47,17 @@ class Compiled:
         for name, check in self._checks:
             check(feeds[name])
         return feeds
+
+    def host_feeds(self, arrays: Sequence[Array]) -> list[tuple[Array, list[Check]]]:
+        """For a caller on the CPU that feeds such arrays itself: where each goes, and what it must pass."""
+        variables = self.program.variables
+        return [
+            (
+                variables[name].host if name in variables else array.copy(),
+                [check for checked, check in self._checks if checked == name],
+            )
+            for name, array in zip(self._feeds, arrays, strict=True)
+        ]
 
     def start(self, feeds: Mapping[str, Array]) -> Array | Callable[[], Array]:
         """Runs on checked feeds. Gives the only output, or on a GPU a way to wait for it."""

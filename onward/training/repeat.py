@@ -17,7 +17,8 @@ class Repeat:
 
     def __init__(self, step: Compiled, x: Array, y: Array) -> None:
         self._key = revision.now, x.dtype, x.shape, y.dtype, y.shape
-        self._step = step
+        self._run = step.program.run
+        self._feeds = step.host_feeds((x, y))
         (score,) = step.outputs.values()
         self._score = score.host
 
@@ -26,6 +27,12 @@ class Repeat:
         return are_arrays and self._key == (revision.now, x.dtype, x.shape, y.dtype, y.shape)
 
     def mean_loss(self, x: Array, y: Array) -> float:
-        self._step.program.run(self._step.checked((x, y)))
+        (x_memory, x_checks), (y_memory, y_checks) = self._feeds
+        for check in x_checks:
+            check(x)
+        for check in y_checks:
+            check(y)
+        x_memory[...], y_memory[...] = x, y
+        self._run({})
         total, count = self._score.tolist()
         return total / count if count else 0.0

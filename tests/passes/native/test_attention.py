@@ -1,3 +1,4 @@
+import copy
 import math
 
 import numpy as np
@@ -5,7 +6,7 @@ import pytest
 import torch
 
 import onward
-from onward import ir, passes
+from onward import ir, nn, passes
 from onward.ir import op
 from onward.ir.attention import attend, band_mask, merge_heads, split_heads
 from onward.ir.attention_ops import ATTENTION
@@ -183,3 +184,21 @@ def test_an_exported_network_trains_as_in_pytorch(dynamo, tmp_path):
     (step,) = trainer._steps._entries.values()
     assert kernel_names(step.run.segments[-1].graph).count("attention") == 4
     trainer.export_step(tmp_path / "step", ids.numpy(), labels.numpy())
+
+
+@pytest.mark.parametrize("options", [{"recompute": True}, {"accumulate": 2}], ids=str)
+def test_it_trains_and_evaluates_as_on_the_portable_target(options):
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((2, KEYS, 8), np.float32), rng.standard_normal((2, KEYS, 8), np.float32)
+    first = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 16, dropout=0) for _ in range(3)))
+    results = []
+    for model, target in ((copy.deepcopy(first), "native"), (first, "portable")):
+        trainer = onward.Trainer(model, "mse", onward.optim.SGD(0.5), target=target, threads=2, **options)
+        results.append([*(trainer.step(x, y) for _ in range(4)), trainer.evaluate((x, y)).loss])
+        names = [
+            name
+            for step in trainer._steps._entries.values()
+            for name in kernel_names(step.run.segments[-1].graph)
+        ]
+        assert ("attention" in names) == (target == "native")
+    np.testing.assert_allclose(*results, rtol=1e-5)

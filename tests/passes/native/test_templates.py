@@ -71,11 +71,11 @@ def test_segment_sums_agree_with_the_portable_target(seed):
 
 
 @pytest.mark.parametrize("seed", seeds(8, 40))
-def test_large_concatenations_agree_with_the_portable_target(seed):
+def test_concatenations_agree_with_the_portable_target(seed):
     rng = np.random.default_rng(seed)
     shape, axis = rng.permutation([1, 5, 7, 4001])[: rng.integers(3, 5)], int(rng.integers(-3, 3))
     shape[axis] = 1
-    widths = [*rng.choice([0, 1, 2, 9], rng.integers(1, 4)), 2**17 // shape.prod() + 1]
+    widths = [*rng.choice([0, 1, 2, 9], rng.integers(1, 4)), 2 ** (17 if seed % 3 else 8) // shape.prod() + 1]
     arrays, dtype = {}, rng.choice([np.float32, np.int64, np.uint8])
     for i, shape[axis] in enumerate(rng.permutation(widths)):
         arrays[f"x{i}"] = rng.integers(0, 250, shape).astype(dtype)
