@@ -190,7 +190,7 @@ def test_an_exported_network_trains_as_in_pytorch(dynamo, tmp_path):
 def test_it_trains_and_evaluates_as_on_the_portable_target(options):
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((2, KEYS, 8), np.float32), rng.standard_normal((2, KEYS, 8), np.float32)
-    first = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 16, dropout=0) for _ in range(3)))
+    first = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True) for _ in range(3)))
     results = []
     for model, target in ((copy.deepcopy(first), "native"), (first, "portable")):
         trainer = onward.Trainer(model, "mse", onward.optim.SGD(0.5), target=target, threads=2, **options)

@@ -15,6 +15,15 @@ def gemm(bias, **attrs):
     return Sample("Gemm", [a, b, bias], reference, attrs)
 
 
+def by_columns(a, b, factor):
+    """The right operand is stored transposed."""
+
+    def product(a, b):
+        return a @ (b.mT * factor)
+
+    return Sample("MatMul", [a, (*b[:-2], b[-1], b[-2])], product, {"by columns": factor}, build=product)
+
+
 MATMUL_SHAPES = [
     [(3, 4), (4, 5)],
     [(4,), (4,)],
@@ -27,6 +36,7 @@ MATMUL_SHAPES = [
 ]
 SAMPLES = [
     *(Sample("MatMul", shapes, torch.matmul) for shapes in MATMUL_SHAPES),
+    *(by_columns(a, b, factor) for a, b in MATMUL_SHAPES if len(b) > 1 for factor in (1, 0.5)),
     *(
         gemm(**case)
         for case in cross(
