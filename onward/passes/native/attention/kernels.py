@@ -84,12 +84,8 @@ def _call(
 
 def _parts(machine: Machine, q: Value, most: int) -> int:
     """Of one head, so that all threads get equal work."""
-    heads = math.prod(q.shape[:-2])
-    return (
-        1
-        if heads >= 8 * machine.threads
-        else max(min(machine.threads // math.gcd(heads, machine.threads), most), 1)
-    )
+    heads, threads = math.prod(q.shape[:-2]), machine.threads
+    return 1 if heads >= 8 * threads else max(min(threads // math.gcd(heads, threads), most), 1)
 
 
 def _masking(mask: Value | None, shape: Shape) -> tuple[list[Value], Layout]:

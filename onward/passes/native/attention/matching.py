@@ -8,6 +8,7 @@ from onward.ir import Graph, Node, Shape, Value, constant, op, scalar_of
 from onward.ir.attention_ops import attention
 from onward.ir.types import FLOAT32
 from onward.passes.native.arguments import MOST_ELEMENTS
+from onward.passes.native.products.views import is_moderate
 
 # With fewer, the scores stay in the cache anyway, and to keep them is faster than to compute them again.
 _LEAST_KEYS = 256
@@ -17,7 +18,7 @@ _MOST_KEYS = 1 << 20
 _WIDEST_HEAD = 256
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Match:
     product: Node  # of the queries and the keys
     batch: Shape  # the axes against which the mask broadcasts
@@ -61,10 +62,10 @@ def _fused(match: _Match, last: Node, new: dict[Value, Value]) -> Value:
 
 def _unscaled(x: Value) -> tuple[Value, float]:
     """`x` without a constant factor, and that factor."""
-    node = x.made_by("Mul", "Div")
-    for inner, other in [node.operands, node.operands[::-1]][: 1 + (node.op == "Mul")] if node else ():
-        factor = scalar_of(other)
-        if node and factor and inner.shape == x.shape and 2**-10 <= abs(factor) <= 2**10:
+    if (node := x.made_by("Mul", "Div")) is None:
+        return x, 1.0
+    for inner, other in (node.operands, node.operands[::-1]) if node.op == "Mul" else (node.operands,):
+        if (factor := scalar_of(other)) and inner.shape == x.shape and is_moderate(factor):
             return inner, factor if node.op == "Mul" else 1 / factor
     return x, 1.0
 
@@ -78,6 +79,8 @@ class _Finder:
         """`last` would be the product of the weights and the values."""
         if last.op != "MatMul" or not _is_long(last, last.operands[0]):
             return None
+        if last.outputs[0].shape[:-1] != last.operands[0].shape[:-1]:  # several values share the weights
+            return None
         weights = self._unshaped(last.operands[0])
         mended = self._before_mending(weights)
         softmax = mended.made_by("Softmax") if mended is not None else self._only_read(weights, "Softmax")
@@ -87,11 +90,7 @@ class _Finder:
         masking = self._only_read(masked, "Add", "Where")
         for at, scores in self._unmasked(masking) if masking else [(0, masked)]:
             product, scale = self._scaled_product(scores)
-            if (
-                product
-                and _is_long(product, product.outputs[0])
-                and last.outputs[0].shape[:-1] == last.operands[0].shape[:-1]
-            ):
+            if product and _is_long(product, product.outputs[0]):
                 return _Match(product, masked.shape[:-2], scale, masking, at, mended is not None)
         return None
 

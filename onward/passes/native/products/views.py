@@ -92,14 +92,14 @@ def origin_of(x: Value) -> Origin:
     )
     if node and all(operand.static for operand in node.operands[1:]):
         for data, view, factor in (origin_of(node.operands[0]), Origin.itself(node.operands[0])):
-            if node.op == "Mul" and (scale := scalar_of(node.operands[1])) and _is_moderate(factor * scale):
+            if node.op == "Mul" and (scale := scalar_of(node.operands[1])) and is_moderate(factor * scale):
                 return Origin(data, view.expand(x.shape), factor * scale)
             if node.op != "Mul" and (found := _applied(node, x, view)):
                 return Origin(data, found, factor)
     return Origin.itself(x)
 
 
-def _is_moderate(factor: float) -> bool:
+def is_moderate(factor: float) -> bool:
     """Taken out of a sum, an extreme factor could make it overflow."""
     return 2**-10 <= abs(factor) <= 2**10
 

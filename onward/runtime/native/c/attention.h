@@ -30,7 +30,10 @@ typedef struct {
 } Head;
 
 INLINE int length(Range r) { return r.end - r.start; }
-INLINE Range within(Range a, Range b) { return (Range){a.start > b.start ? a.start : b.start, least(a.end, b.end)}; }
+INLINE Range within(Range a, Range b) {
+    return (Range){a.start > b.start ? a.start : b.start, least(a.end, b.end)};
+}
+
 INLINE int width_of(const Attention *p, int operand) { return operand < V ? p->size : p->value_size; }
 
 static Scattered rows_of(Head h, int operand, Range rows) {
@@ -41,7 +44,9 @@ static Scattered rows_of(Head h, int operand, Range rows) {
                        length(rows), width_of(p, operand)};
 }
 
-static Scattered transposed(Scattered x) { return (Scattered){x.data, x.end, x.columns, x.rows, x.width, x.height}; }
+static Scattered transposed(Scattered x) {
+    return (Scattered){x.data, x.end, x.columns, x.rows, x.width, x.height};
+}
 
 /* A packed right operand. */
 typedef struct {
@@ -55,12 +60,18 @@ static Panels packed(float *to, Scattered x) {
     return (Panels){to, (size_t)PANEL * x.height, x.width};
 }
 
-static Panels columns_of(Panels b, int first, int count) { return (Panels){b.first + first / PANEL * b.apart, b.apart, count}; }
-static Panels from_row(Panels b, int first) { return (Panels){b.first + (size_t)first * PANEL, b.apart, b.width}; }
+static Panels columns_of(Panels b, int first, int count) {
+    return (Panels){b.first + first / PANEL * b.apart, b.apart, count};
+}
+
+static Panels from_row(Panels b, int first) {
+    return (Panels){b.first + (size_t)first * PANEL, b.apart, b.width};
+}
 
 /* c = alpha * a @ b + beta * c. `c_rows` says where the rows of c start. */
 static void multiply(Scattered a, Panels b, float *c, const int32_t *c_rows, float alpha, float beta) {
-    Strip s = {a.data, c, c, a.rows, c_rows, c_rows, a.columns, a.width, in_vectors(a.columns, a.width), alpha, beta};
+    Strip s = {a.data, c, c, a.rows, c_rows, c_rows, a.columns, a.width, .alpha = alpha, beta};
+    s.in_runs = in_vectors(a.columns, a.width);
     for (int left = a.height; left > 0; left -= ROWS, s.a_rows += ROWS, s.addend_rows = s.c_rows += ROWS)
         for (int column = 0; column < b.width; column += PANEL)
             multiply_panel(&s, b.first + column / PANEL * b.apart, least(ROWS, left), column,
@@ -113,8 +124,10 @@ static void exponentiate(float *scores, const float *mask, int count, int mends,
 static void forward(Head h, int part, float *scratch) {
     const Attention *p = h.p;
     const Range all = {0, p->keys};
-    const Panels k = packed(scratch, transposed(rows_of(h, K, all))), v = packed(scratch + p->packed, rows_of(h, V, all));
-    float *scores = scratch + 2 * (size_t)p->packed, *result = MATRIX((float *)h.call->out[0], p, results[0], h.head);
+    const Panels k = packed(scratch, transposed(rows_of(h, K, all)));
+    const Panels v = packed(scratch + p->packed, rows_of(h, V, all));
+    float *scores = scratch + 2 * (size_t)p->packed;
+    float *result = MATRIX((float *)h.call->out[0], p, results[0], h.head);
     for (int first = part * FORWARD_QUERIES; first < p->queries; first += p->parts * FORWARD_QUERIES) {
         const Range queries = {first, least(first + FORWARD_QUERIES, p->queries)}, keys = keys_for(h, queries);
         const int32_t *result_rows = TABLE(p, results[0].rows) + first;
@@ -177,8 +190,9 @@ static void backward(Head h, int part, float *scratch) {
             multiply(g, columns_of(v_across, skipped, count), gradients, TABLE(p, score_rows), 1, 0);
             for (size_t i = 0, row = (size_t)h.head * p->queries + first; i < q.height; i++, row++) {
                 const float *mask = mask_of(h, first + i);
-                differentiate(weights + i * p->stride, gradients + i * p->stride, mask ? mask + keys.start : NULL,
-                              count, (const float *)h.call->in[SAVED] + 2 * row,
+                differentiate(weights + i * p->stride, gradients + i * p->stride,
+                              mask ? mask + keys.start : NULL, count,
+                              (const float *)h.call->in[SAVED] + 2 * row,
                               ((const float *)h.call->in[MEAN_GRADIENTS])[row]);
             }
             const Scattered of_scores = block_at(p, gradients, q.height, count);

@@ -13,7 +13,7 @@ typedef struct {
     int32_t block_width, block_depth;        /* of the block of b that stays in the cache */
     int32_t packs_a;                         /* if its rows are slow to read where they lie */
     int32_t packed_row;                      /* their distance once they are packed */
-    int32_t staged;                          /* if the sums go to the scratch memory first, and from there to c */
+    int32_t staged;                          /* if the sums go to the scratch memory first, and then to c */
     int32_t a_size, b_size;
     float alpha, beta;
     Layout a, b, c, addend;
@@ -49,9 +49,10 @@ static Range from(int start, int most, Range all) { return (Range){start, least(
 
 static int cut_length(const Product *p) { return p->cuts_columns ? p->width : p->height; }
 
-/* Where a span ends that holds this share of the work. */
-static int64_t cut_at(const Product *p, double share) {
-    const int64_t length = cut_length(p), at = share * length * p->batches * p->depth_parts * p->row_parts + 0.5;
+/* Where this share of the work ends. There is one copy of the code, so that neighbours round alike. */
+static __attribute__((noinline)) int64_t cut_at(const Product *p, double share) {
+    const int64_t length = cut_length(p), tasks = (int64_t)p->batches * p->depth_parts * p->row_parts;
+    const int64_t at = share * length * tasks + 0.5;
     const int within = at % length, below = within / p->cut_unit * p->cut_unit;
     const int above = least(below + p->cut_unit, length);
     return at - within + (within - below < above - within ? below : above);

@@ -11,8 +11,8 @@
 typedef struct {
     int64_t threads, steps, inputs, outputs;
     int64_t inner, inner_bytes; /* the tensors between its steps, which lie in the scratch memory */
-    /* The elements of each input, or -1 where they need no check; each output's rank and sizes; where each inner
-       tensor starts; and the steps. */
+    /* The elements of each input, or -1 where they need no check; each output's rank and sizes; where each
+       inner tensor starts; and the steps. */
     int64_t numbers[];
 } Plan;
 

@@ -105,7 +105,8 @@ static void backward(const Sweep *s, const Call *call, const Part *p, int number
     const int64_t *lengths = call->in[LENGTHS];
     const int is_first = t == s->steps - 1;
     const float *product = scratch_at(call, p->result);
-    if (!is_first) multiply(call, p, number, OUT(G_GATES) + ((t + 1) * states + p->rows.start * width) * GATES, t);
+    if (!is_first)
+        multiply(call, p, number, OUT(G_GATES) + ((t + 1) * states + p->rows.start * width) * GATES, t);
     for (size_t row = p->rows.start; row < p->rows.end; row++, product += units) {
         const size_t own = row * width + p->units.start, at = t * states + own;
         float *cell = OUT(G_INITIAL_C) + own, *bias = OUT(G_BIAS) + row * width * GATES + p->units.start;

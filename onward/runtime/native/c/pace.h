@@ -1,7 +1,7 @@
 /* Gives each thread of a team a share of the work that suits its recent pace.
 
-   Cores differ: some are smaller, and a virtual one slows down while its sibling is busy. Only work whose results
-   do not depend on who does it may be shared out like this. */
+   Cores differ: some are smaller, and a virtual one slows down while its sibling is busy. Only work whose
+   results do not depend on who does it may be shared out like this. */
 #pragma once
 #include <omp.h>
 

@@ -1,7 +1,7 @@
 /* One oneDNN primitive with two operands: a convolution, one of its gradients, or a matrix product.
 
    onednn.py lays out the `Problem`. The result is float32. A tensor that oneDNN may lay out as it likes is
-   reordered on the way in or out. Between `begin` and `end`, an operand that was given once serves many results. */
+   reordered on the way in or out. Between `begin` and `end`, an operand serves until it is given again. */
 #pragma once
 #include <dnnl.h>
 #include <stdlib.h>

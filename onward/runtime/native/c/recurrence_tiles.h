@@ -13,7 +13,8 @@ static void multiply_row(const float *a, const float *panel, int depth, float *c
     int k = 0;
     for (; k + CHAINS <= depth; k += CHAINS)
         UNROLLED for (int i = 0; i < CHAINS; i++)
-            UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] += a[k + i] * load(panel + (k + i) * PANEL + j * LANES);
+            UNROLLED for (int j = 0; j < VECTORS; j++)
+                sums[i][j] += a[k + i] * load(panel + (k + i) * PANEL + j * LANES);
     for (; k < depth; k++)
         UNROLLED for (int j = 0; j < VECTORS; j++) sums[0][j] += a[k] * load(panel + k * PANEL + j * LANES);
     UNROLLED for (int j = 0; j < VECTORS; j++)
