@@ -10,20 +10,27 @@ typedef struct {
 
 enum { WORTH_THREADS = 1 << 17 }; /* bytes */
 
-const char *run(const Call *call) {
+/* By bytes, since there may be a single row. */
+static void copy(const Call *call, int part, int parts) {
     const Pieces *p = call->in[0];
     const int32_t *starts = TABLE(p, starts), row_bytes = starts[p->inputs];
-#pragma omp parallel if (p->rows * row_bytes >= WORTH_THREADS)
-    {
-        /* By bytes, since there may be a single row. */
-        const Range own = part_of(p->rows * row_bytes, 64, omp_get_thread_num(), omp_get_num_threads());
-        for (int row = own.start / row_bytes; row * row_bytes < own.end; row++)
-            for (int i = 0; i < p->inputs; i++) {
-                const int width = starts[i + 1] - starts[i], at = row * row_bytes + starts[i];
-                const int first = at < own.start ? own.start - at : 0, end = least(width, own.end - at);
-                const char *piece = (const char *)call->in[1 + i] + row * width;
-                if (first < end) memcpy((char *)call->out[0] + at + first, piece + first, end - first);
-            }
+    const Range own = part_of(p->rows * row_bytes, 64, part, parts);
+    for (int row = own.start / row_bytes; row * row_bytes < own.end; row++)
+        for (int i = 0; i < p->inputs; i++) {
+            const int width = starts[i + 1] - starts[i], at = row * row_bytes + starts[i];
+            const int first = at < own.start ? own.start - at : 0, end = least(width, own.end - at);
+            const char *piece = (const char *)call->in[1 + i] + row * width;
+            if (first < end) memcpy((char *)call->out[0] + at + first, piece + first, end - first);
+        }
+}
+
+const char *run(const Call *call) {
+    const Pieces *p = call->in[0];
+    if (p->rows * TABLE(p, starts)[p->inputs] < WORTH_THREADS) {
+        copy(call, 0, 1);
+        return NULL;
     }
+#pragma omp parallel
+    copy(call, omp_get_thread_num(), omp_get_num_threads());
     return NULL;
 }

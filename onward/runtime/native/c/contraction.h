@@ -149,7 +149,7 @@ static void multiply_block(const Product *p, const Call *call, const Block *b, c
     }
 }
 
-static void run_tasks(const Product *p, const Call *call, Span span, float *packed) {
+static __attribute__((noinline)) void run_tasks(const Product *p, const Call *call, Span span, float *packed) {
     for (Block block = first_block(p, span, span.start / cut_length(p)); block.task >= 0;) {
         const Block next = next_block(p, span, block);
         multiply_block(p, call, &block, next.task >= 0 ? &next : NULL, packed);
@@ -158,7 +158,7 @@ static void run_tasks(const Product *p, const Call *call, Span span, float *pack
 }
 
 /* Adds up the staged parts of up to LANES rows, and writes them to their places in c. */
-static void deliver(const Product *p, const Call *call, int batch, int row) {
+static __attribute__((noinline)) void deliver(const Product *p, const Call *call, int batch, int row) {
     const int height = least(LANES, p->height - row), width = p->width;
     const size_t stride = staged_row(p);
     float *sums = stage_of(p, call, batch, 0) + row * stride, *c = call->out[0];
@@ -198,7 +198,13 @@ const char *run(const Call *call) {
     Pace *pace = &of_this_caller;
     int paced = 0;
     const int bands = round_up(p->height, LANES) / LANES;
-#pragma omp parallel num_threads(call->threads) if (p->threads > 1)
+    if (p->threads == 1) { /* even a team of one costs a system call */
+        run_tasks(p, call, (Span){0, cut_at(p, 1)}, call->scratch);
+        for (int band = 0; p->staged && band < p->batches * bands; band++)
+            deliver(p, call, band / bands, band % bands * LANES);
+        return NULL;
+    }
+#pragma omp parallel num_threads(call->threads)
     {
         const int thread = omp_get_thread_num(), team = least(omp_get_num_threads(), p->threads);
         float *packed = (float *)call->scratch + thread * per_thread(p);
