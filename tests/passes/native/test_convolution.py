@@ -138,8 +138,8 @@ def test_depthwise_layers_on_this_processor(seed):
 @pytest.mark.parametrize(("size", "stride", "calls"), [(3, 1, 3), (7, 1, 2), (3, 2, 0)])
 def test_the_library_takes_the_depthwise_layers_on_which_it_wins(size, stride, calls):
     machine = find_machine(2)
-    if machine.lanes < 8:
-        pytest.skip("needs AVX2")
+    if machine.lanes < 8 or not machine.ask_onednn:
+        pytest.skip("needs a real processor with AVX2")
     attrs = {"group": 32, "pads": (size // 2,) * 4, "strides": (stride,) * 2}
     graph, _ = with_gradients(np.random.default_rng(0), (2, 32, 14, 14), (32, 1, size, size), **attrs)
     assert kernel_names(finished(graph, machine)).count("oneDNN") == calls
