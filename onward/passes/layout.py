@@ -36,6 +36,11 @@ def peel(x: Value) -> tuple[Value, Shape]:
     return (node.operands[0], _permutation(node)) if node else (x, tuple(range(x.ndim)))
 
 
+def lies_by_columns(x: Value) -> bool:
+    """Whether it is a transpose that leaves the elements of each matrix's columns side by side in memory."""
+    return x.ndim > 1 and peel(x)[1][-2] == x.ndim - 1
+
+
 def moves_data(shape: Shape, permutation: Shape) -> bool:
     order = [axis for axis in permutation if shape[axis] != 1]
     return order != sorted(order)

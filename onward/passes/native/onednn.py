@@ -13,7 +13,7 @@ from onward.ir.native import Kernel, Machine, call_kernel, kernel_of
 from onward.ir.own_ops import AGAIN
 from onward.ir.schema import RESHAPES
 from onward.ir.types import BFLOAT16, FLOAT32
-from onward.passes.layout import peel, transposed
+from onward.passes.layout import lies_by_columns, transposed
 from onward.passes.native.arguments import source_of, struct
 
 _REARRANGING = ("Expand", "Slice", "Transpose", *RESHAPES)
@@ -103,7 +103,7 @@ def multiply(machine: Machine, a: Value, b: Value) -> Value | None:
 
 def _matrices(x: Value) -> tuple[Value, Tensor]:
     """oneDNN's fast kernels read dense matrices, by rows or by columns."""
-    is_flipped = peel(x)[1][-2] == x.ndim - 1
+    is_flipped = lies_by_columns(x)
     data = transposed(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)) if is_flipped else x
     shape = (math.prod(x.shape[:-2]), *data.shape[-2:])
     return data, Tensor.stored(shape, (0, 2, 1) if is_flipped else None)

@@ -2,7 +2,7 @@
 
 from onward.ir import Value, op
 from onward.passes.autodiff.registry import define
-from onward.passes.layout import peel
+from onward.passes.layout import lies_by_columns
 
 
 def _as_matrices(g: Value, a: Value, b: Value) -> tuple[Value, Value, Value]:
@@ -24,14 +24,13 @@ def _matmul_right(g: Value, y: Value, a: Value, b: Value) -> Value:
     if right.ndim == 2:  # one product over all rows, in place of one for each batch and a sum
         left, g = op.Flatten(left, axis=-1), op.Flatten(g, axis=-1)
     # Written as `b` lies in memory, it needs no transposing on its way to the optimizer.
-    product = (g.mT @ left).mT if _lies_by_columns(b) else left.mT @ g
+    product = (g.mT @ left).mT if lies_by_columns(_before_scaling(b)) else left.mT @ g
     return product.sum_to(right.shape).reshape(b.shape)
 
 
-def _lies_by_columns(x: Value) -> bool:
-    if (scaled := x.made_by("Mul")) and scaled.operands[1].size == 1:
-        x = scaled.operands[0]
-    return x.ndim > 1 and peel(x)[1][-2] == x.ndim - 1
+def _before_scaling(x: Value) -> Value:
+    scaled = x.made_by("Mul")
+    return scaled.operands[0] if scaled and scaled.operands[1].size == 1 else x
 
 
 def _gemm_left(

@@ -10,9 +10,10 @@ from onward.ir.attention_ops import ATTENTION, ATTENTION_GRADIENT
 from onward.ir.native import Kernel, Machine, call_kernel
 from onward.ir.types import FLOAT32, INT32
 from onward.passes.lowering.registry import Target, lowering
-from onward.passes.native.arguments import MOST_ELEMENTS, arguments, panel_width, round_up, source_of
+from onward.passes.native.arguments import arguments, panel_width, round_up, source_of
 from onward.passes.native.products.contraction import Layout, Matrices
-from onward.passes.native.products.views import View, origin_of
+from onward.passes.native.products.matmul import matrices_of
+from onward.passes.native.products.views import View
 
 # As in attention.h.
 _FORWARD_QUERIES, _BACKWARD_QUERIES, _KEYS = 48, 96, 192
@@ -100,10 +101,8 @@ def _masking(mask: Value | None, shape: Shape) -> tuple[list[Value], Layout]:
 
 
 def _matrices(x: Value) -> Matrices:
-    data, view, factor = origin_of(x)
-    if factor != 1 or data.size >= MOST_ELEMENTS or not view.has_runs:
-        data, view = x, View.dense(x.shape)
-    return Matrices(data, view.layout())
+    matrices, factor = matrices_of(x, x.shape)
+    return matrices if factor == 1 else Matrices(x, View.dense(x.shape).layout())
 
 
 def _order(rank: int) -> list[int]:

@@ -50,8 +50,8 @@ class _Product:
         return y if self.addend is None or not self.beta else y + self.addend * self.beta
 
     def kernel(self, machine: Machine, written: View, shape: Shape) -> Value:
-        (a, of_a), (b, of_b) = (_matrices(x, (*self.shape[:-2], *x.shape[-2:])) for x in (self.a, self.b))
-        addend, of_addend = (None, 1) if self.addend is None else _matrices(self.addend, self.shape)
+        (a, of_a), (b, of_b) = (matrices_of(x, (*self.shape[:-2], *x.shape[-2:])) for x in (self.a, self.b))
+        addend, of_addend = (None, 1) if self.addend is None else matrices_of(self.addend, self.shape)
         alpha, beta = self.alpha * of_a * of_b, self.beta * of_addend
         return contract(machine, a, b, written.layout(), shape, alpha=alpha, addend=addend, beta=beta)
 
@@ -102,7 +102,7 @@ def _fits(x: Value) -> bool:
     return all(size > 0 for size in x.shape) and x.size < MOST_ELEMENTS
 
 
-def _matrices(x: Value, shape: Shape) -> tuple[Matrices, float]:
+def matrices_of(x: Value, shape: Shape) -> tuple[Matrices, float]:
     """With the factor that their elements lack."""
     data, view, factor = origin_of(x)
     if not _fits(data) or not view.has_runs:
