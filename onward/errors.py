@@ -15,6 +15,10 @@ class DataError(OnwardError):
     """Data that cannot be read, or that does not fit the model."""
 
 
+class OutOfMemoryError(DataError, MemoryError):
+    """A batch or a model that is too large for the machine."""
+
+
 class ModelError(OnwardError):
     """A model file that cannot be read."""
 

@@ -8,7 +8,7 @@ from onward.frontend.state import State
 from onward.frontend.trace import Check, Trace
 from onward.ir import Array, Graph, Value
 from onward.ir.inference import require_known_shapes
-from onward.runtime import Device, Segment, Stage, program_on
+from onward.runtime import Device, Segment, Stage, exclusive, program_on
 
 _Key = TypeVar("_Key")
 
@@ -39,8 +39,9 @@ class Compiled:
         self.outputs = {name: self.program.variables[name] for name in outputs}
 
     def __call__(self, arrays: Sequence[Array]) -> dict[str, Array]:
-        self.program.run(self.checked(arrays))
-        return {name: variable.read() for name, variable in self.outputs.items()}
+        with exclusive():
+            self.program.run(self.checked(arrays))
+            return {name: variable.read() for name, variable in self.outputs.items()}
 
     def checked(self, arrays: Sequence[Array]) -> dict[str, Array]:
         feeds = dict(zip(self._feeds, arrays, strict=True))

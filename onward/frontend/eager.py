@@ -1,7 +1,9 @@
 """Eager mode: the same tracer, with every tensor computed as soon as it is made."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Self
 
 from onward import passes
 from onward.frontend.state import State
@@ -20,7 +22,7 @@ from onward.ir import (
 )
 from onward.ir.inference import freeze_attributes
 from onward.ir.ort import run_once
-from onward.runtime import Program, Segment
+from onward.runtime import Program, Segment, exclusive, explaining_out_of_memory
 
 _KERNELS_KEPT = 1024
 # Floats up to this size, and all other constants, are compiled into an op's kernel: they may decide shapes.
@@ -80,6 +82,11 @@ class EagerTrace(Trace):
         self._batch = iter(batch)
         self._kernels = kernels
         self._arrays: dict[Value, Array] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[Self]:
+        with exclusive(), explaining_out_of_memory(), super().active():
+            yield self
 
     def feed(self, name: str, type_: TensorType) -> Value:
         value = super().feed(name, type_)

@@ -8,7 +8,7 @@ from onward.frontend.tensor import Tensor, as_array
 from onward.frontend.trace import active_trace, current_trace
 from onward.ir import Array, DType, Shape, Value
 from onward.ir.types import FLOATS
-from onward.runtime import Variable
+from onward.runtime import Variable, exclusive
 
 
 class State(Tensor):
@@ -41,7 +41,8 @@ class State(Tensor):
 
     def numpy(self) -> Array:
         """A copy of the current elements."""
-        return self.variable.read()
+        with exclusive():
+            return self.variable.read()
 
     def assign(self, new: Tensor | ArrayLike) -> None:
         """Takes an array at once, and a tensor, inside a `forward`, with every training step."""
@@ -52,9 +53,10 @@ class State(Tensor):
         array = new.numpy() if isinstance(new, Tensor) else as_array(new)
         if array.shape != self.shape:
             raise ShapeError(f"An array of shape {list(array.shape)} does not fit {self!r}.")
-        self.variable.write(array)
-        if self.frozen:
-            self.revision = revision.tick()
+        with exclusive():
+            self.variable.write(array)
+            if self.frozen:
+                self.revision = revision.tick()
 
 
 class Parameter(State):

@@ -1,7 +1,7 @@
 """A compiled computation: segments that run one after the other over shared variables."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,9 +12,10 @@ from onward.ir import Array, Graph, TensorType, Value
 from onward.ir.collectives import Collective
 from onward.ir.graph import NEXT
 from onward.ir.ort import onnxruntime
-from onward.runtime import scratch
+from onward.runtime import locking, scratch
 from onward.runtime.device import CPU, Device
 from onward.runtime.in_place import order_writes_last
+from onward.runtime.memory import as_out_of_memory
 from onward.runtime.scratch import Lifetime, Place
 from onward.runtime.session import session_for
 from onward.runtime.variable import Variable
@@ -50,10 +51,11 @@ class Program:
         self._device, self._threads, self._alone = device, threads, len(stages) == 1
         self._written: list[Variable] = []
         self._calls = list(self._plan(stages))
-        self._turn: AbstractContextManager[object] = scratch.lock if self._shared else nullcontext()
+        # The thread that moves transfers runs small programs of its own, while a step waits for it.
+        self._turn = locking.lock if self._shared else threading.RLock()
 
     def run(self, feeds: Mapping[str, Array]) -> None:
-        """Afterwards `variables` holds the outputs, until the next run."""
+        """Afterwards `variables` holds the outputs, until the next run. Threads need `exclusive`."""
         for name, array in feeds.items():
             if name in self.variables:
                 self.variables[name].write(array)
@@ -65,7 +67,8 @@ class Program:
                 for call in self._calls:
                     call()
         except RUN_ERRORS as error:
-            raise DataError(f"The model cannot take this data: {failure_reason(error)}") from None
+            refusal = DataError(f"The model cannot take this data: {failure_reason(error)}")
+            raise as_out_of_memory(error) or refusal from None
         if Variable.any_mirrored:
             for variable in self._written:
                 variable.push()

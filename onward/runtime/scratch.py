@@ -1,7 +1,6 @@
 """Memory for what one segment hands to a later one. All programs share it, as they run one at a time."""
 
 import math
-import threading
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
@@ -12,9 +11,6 @@ import numpy as np
 from onward.ir import TensorType
 from onward.runtime.device import Device
 from onward.runtime.variable import ALIGNMENT, Variable
-
-# Held by a program while it uses the shared memory.
-lock = threading.RLock()
 
 # The programs keep these alive.
 _blocks: WeakValueDictionary[tuple[Device, int], Variable] = WeakValueDictionary()
