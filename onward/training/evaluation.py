@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from onward.data import Dataset, Samples
+from onward.errors import DataError
 from onward.frontend.inputs import count_rows, inputs_of
+from onward.runtime import exclusive
 from onward.training.agreement import require_same
 from onward.training.confusion import Confusion
 from onward.training.feeds import BatchFeed, Feed, RowFeed, rows_or_batches
@@ -45,10 +48,17 @@ def score_feed(trainer: Trainer, feed: Feed, confusion: Confusion | None = None)
     """The score over all ranks. `confusion` gets this rank's decisions."""
     if trainer._ranks:
         trainer._ranks.replicas.align()
-    batches = ((x, y) for x, y, _ in feed.epoch() if count_rows(inputs_of(trainer.model, x)))
     read = confusion.read if confusion else score_of
-    score = sum((trainer._score(x, y, read) for x, y in batches), Score())
-    return Score(*trainer._world.sum(np.array(astuple(score), np.float64)).tolist())
+    score, batches = Score(), 0
+    # All rows see the same weights. A loader runs unlocked, as its own threads may call a model.
+    with exclusive() if isinstance(feed, RowFeed) else nullcontext():
+        for x, y, _ in feed.epoch():
+            if count_rows(inputs_of(trainer.model, x)):
+                score, batches = score + trainer._score(x, y, read), batches + 1
+    *sums, batches = trainer._world.sum(np.array([*astuple(score), batches], np.float64)).tolist()
+    if not batches:
+        raise DataError("Every batch of the data to score is empty. Give at least one row.")
+    return Score(*sums)
 
 
 def inference_batch_size(samples: Samples, ranks: int = 1) -> int:

@@ -1,6 +1,7 @@
 """Turns whatever `fit` and `evaluate` are given into this rank's batches."""
 
 import hashlib
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any, NamedTuple
@@ -8,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onward.data import Batch, Samples, batches
-from onward.errors import DataError
+from onward.errors import DataError, OnwardWarning
 from onward.frontend.nn.module import Module
 from onward.frontend.tensor import as_array
+from onward.frontend.tensor.pytorch import is_from_torch
 from onward.ir import Array
 from onward.runtime import World
 
@@ -125,6 +127,8 @@ Feed = RowFeed | BatchFeed
 def rows_or_batches(data: Any, model: Module) -> Samples | Iterable[Any]:
     if isinstance(data, Samples):
         return data
+    if (tensors := _tensors_of(data)) is not None:
+        data = split_batch(tensors)
     pair = isinstance(data, tuple | list) and len(data) == 2 and (data[1] is None or _is_array(data[1]))
     if pair or isinstance(data, Mapping) or _is_array(data):
         x, y = split_batch(data)
@@ -133,6 +137,13 @@ def rows_or_batches(data: Any, model: Module) -> Samples | Iterable[Any]:
         return Samples(x, y, raw=model._takes_raw_data())
     if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise DataError(f"The data is a {type(data).__name__}. Give {_FORMS}. `load_dataset` reads files.")
+    if is_from_torch(data) and hasattr(data, "__getitem__") and not isinstance(data, Iterable):
+        warnings.warn(
+            f"Each item of the PyTorch {type(data).__name__} is taken as a whole batch. If its items are "
+            "single rows, pass `DataLoader(data, batch_size=...)`.",
+            OnwardWarning,
+            stacklevel=2,
+        )
     batched: Iterable[Any] = data
     return batched
 
@@ -158,6 +169,20 @@ def split_batch(batch: Any) -> tuple[Any, Array | None]:
     else:
         raise DataError(f"A batch of the data is a {type(batch).__name__}. Give {_FORMS}.")
     return _map_arrays(as_array, x), None if y is None else as_array(y)
+
+
+def _tensors_of(data: Any) -> tuple[Array, ...] | None:
+    """Those of a PyTorch `TensorDataset`, also after `random_split` or `+`. Its items are single rows."""
+    # A subclass may change the items on their way out, so the class that fetches them decides.
+    fetch = getattr(type(data), "__getitem__", None)
+    kind = getattr(fetch, "__qualname__", "").partition(".")[0] if is_from_torch(fetch) else None
+    if kind == "TensorDataset":
+        return tuple(map(as_array, data.tensors))
+    if kind == "Subset" and (whole := _tensors_of(data.dataset)):
+        return tuple(array[np.asarray(data.indices, np.int64)] for array in whole)
+    if kind == "ConcatDataset" and all(parts := [_tensors_of(part) or () for part in data.datasets]):
+        return tuple(map(np.concatenate, zip(*parts, strict=True)))
+    return None
 
 
 def _by_name(arrays: tuple[Array, ...], model: Module) -> dict[str, Array]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from onward.errors import ShapeError
+from onward.frontend.tensor.pytorch import refuse_call
 from onward.frontend.trace import active_trace, current_trace
 from onward.ir import Array, DType, Shape, Value, array_of, constant
 from onward.ir.bodies import inside_body
@@ -29,6 +30,11 @@ class TensorBase:
         self._value = value
         if (trace := active_trace()) and trace.eager and not inside_body():
             trace.array(value)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        """PyTorch calls this when one of its functions is given such a tensor."""
+        refuse_call(function)
 
     @property
     def value(self) -> Value:
@@ -118,6 +124,8 @@ def as_array(elements: Any) -> Array:
     if not hasattr(elements, "__array__") and hasattr(elements, "__dlpack__"):
         elements = np.from_dlpack(elements)
     array = np.asarray(elements.detach() if hasattr(elements, "requires_grad") else elements)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
     return array.astype(FLOAT32) if array.dtype == FLOAT64 else array
 
 
