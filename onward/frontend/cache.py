@@ -1,13 +1,22 @@
 """A bounded cache of what was compiled from a model."""
 
+from __future__ import annotations
+
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
+from onward.errors import OnwardWarning
 from onward.frontend import revision
 from onward.ir.garbage import collecting_rarely
+from onward.runtime import exclusive, explaining_out_of_memory
+
+if TYPE_CHECKING:
+    from onward.frontend.fingerprint import Fingerprint
 
 CAPACITY = 32
+_RECOMPILES_BEFORE_WARNING = 20
 
 _Compiled = TypeVar("_Compiled")
 
@@ -15,27 +24,48 @@ _Compiled = TypeVar("_Compiled")
 class CompiledCache(Generic[_Compiled]):
     """Keeps the entries that were used last, and drops all of them when `fingerprint` changes."""
 
-    def __init__(self, fingerprint: Callable[[], object]) -> None:
+    def __init__(self, fingerprint: Callable[[], Fingerprint]) -> None:
         self._entries: OrderedDict[Hashable, _Compiled] = OrderedDict()
         self._take_fingerprint = fingerprint
-        self._fingerprint: object = None
+        self._fingerprint: Fingerprint | None = None
         self._checked_at = -1
+        self._recompiles = 0  # since an entry was last used again
 
     def __len__(self) -> int:
         return len(self._entries)
 
+    def watcher(self) -> Callable[[], bool]:
+        """A quick test of whether what `get` has just returned is still up to date."""
+        taken, checked_at = self._fingerprint, self._checked_at
+        assert taken is not None
+        return lambda: checked_at == revision.now and taken is self._fingerprint and taken.is_current()
+
     def get(self, key: Hashable, compile_: Callable[[], _Compiled]) -> _Compiled:
-        if self._checked_at != revision.now:
-            if self._fingerprint != self._take_fingerprint():
-                self._entries.clear()
-            self._checked_at = revision.now
-        if key in self._entries:
-            self._entries.move_to_end(key)
-        else:
-            if len(self._entries) == CAPACITY:
-                self._entries.popitem(last=False)
-            with collecting_rarely():
-                self._entries[key] = compile_()
-            # Taken afterwards, as a `forward` may set attributes.
-            self._fingerprint = self._take_fingerprint()
-        return self._entries[key]
+        with exclusive():
+            if self._checked_at != revision.now or not (self._fingerprint and self._fingerprint.is_current()):
+                self._drop_outdated()
+            if key in self._entries:
+                self._entries.move_to_end(key)
+                self._recompiles = 0
+            else:
+                if len(self._entries) == CAPACITY:
+                    self._entries.popitem(last=False)
+                with collecting_rarely(), explaining_out_of_memory():
+                    self._entries[key] = compile_()
+                # Taken afterwards, as a `forward` may set attributes.
+                self._checked_at, self._fingerprint = revision.now, self._take_fingerprint()
+            return self._entries[key]
+
+    def _drop_outdated(self) -> None:
+        earlier = self._fingerprint
+        self._checked_at, self._fingerprint = revision.now, self._take_fingerprint()
+        if self._entries and earlier != self._fingerprint:
+            self._entries.clear()
+            self._recompiles += 1
+            if self._recompiles == _RECOMPILES_BEFORE_WARNING:
+                warnings.warn(
+                    "Every call compiles the model again, because a Python value that it or the loss reads "
+                    "keeps changing. Hold such a number in an `nn.Buffer`, and `assign` to that.",
+                    OnwardWarning,
+                    stacklevel=3,
+                )

@@ -12,28 +12,27 @@ from onward.frontend.compiler import Compiled, prepared
 from onward.frontend.eager import EagerTrace, Kernels
 from onward.frontend.inputs import Inputs, InputTypes, call_traced, map_tensors, tensors_in, types_of
 from onward.frontend.trace import NeedsDataError, Trace, unused_name
-from onward.runtime import CPU, count_threads
+from onward.runtime import CPU, count_threads, exclusive
 
 if TYPE_CHECKING:
     from onward.frontend.nn.module import Module
 
-_Predictor = Callable[[Inputs], Any]
-# Kept beside the models, so that copying a model copies no session.
-_caches: weakref.WeakKeyDictionary[Module, CompiledCache[_Predictor]] = weakref.WeakKeyDictionary()
+Predictor = Callable[[Inputs], Any]
 
 
 def infer(model: Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
     by_name = len(given) == 1 and isinstance(given.get(0), Mapping)
     inputs = model._host_inputs(given[0] if by_name else given)
-    if model not in _caches:
-        alive = weakref.proxy(model)
-        _caches[model] = CompiledCache(lambda: alive._fingerprint())
     types = types_of(inputs)
-    return _caches[model].get(tuple(types.items()), lambda: _compile(model, types))(inputs)
+    with exclusive():
+        if not hasattr(model, "_predictors"):
+            alive = weakref.proxy(model)
+            object.__setattr__(model, "_predictors", CompiledCache(lambda: alive._fingerprint()))
+        return model._predictors.get(tuple(types.items()), lambda: _compile(model, types))(inputs)
 
 
-def _compile(model: Module, types: InputTypes) -> _Predictor:
+def _compile(model: Module, types: InputTypes) -> Predictor:
     with Trace().active() as trace:
         try:
             output = call_traced(model, types, trace)

@@ -3,11 +3,11 @@
 A step's kernels push the interpreter out of the caches, so the usual way takes a seventh of a small step.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from onward.frontend import revision
 from onward.frontend.compiler import Compiled
 from onward.ir import Array
 
@@ -15,8 +15,9 @@ from onward.ir import Array
 class Repeat:
     """For a whole step on the CPU that took one input and a target, both just as they were given."""
 
-    def __init__(self, step: Compiled, x: Array, y: Array) -> None:
-        self._key = revision.now, x.dtype, x.shape, y.dtype, y.shape
+    def __init__(self, step: Compiled, x: Array, y: Array, is_current: Callable[[], bool]) -> None:
+        self._is_current = is_current
+        self._key = x.dtype, x.shape, y.dtype, y.shape
         self._run = step.program.run
         self._feeds = step.host_feeds((x, y))
         (score,) = step.outputs.values()
@@ -24,7 +25,7 @@ class Repeat:
 
     def fits(self, x: Any, y: Any) -> bool:
         are_arrays = type(x) is type(y) is np.ndarray
-        return are_arrays and self._key == (revision.now, x.dtype, x.shape, y.dtype, y.shape)
+        return are_arrays and self._key == (x.dtype, x.shape, y.dtype, y.shape) and self._is_current()
 
     def mean_loss(self, x: Array, y: Array) -> float:
         (x_memory, x_checks), (y_memory, y_checks) = self._feeds

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from onward.errors import OnwardError
+from onward.errors import DataError, OnwardError
 from onward.frontend.cache import CompiledCache
 from onward.frontend.compiler import Compiled
 from onward.frontend.eager import EagerTrace, Kernels
@@ -13,10 +13,11 @@ from onward.frontend.losses import Loss, find_loss
 from onward.frontend.nn.module import Module
 from onward.frontend.optim import Optimizer
 from onward.frontend.state import Parameter
+from onward.frontend.tensor.pytorch import is_from_torch
 from onward.frontend.trace import Trace, unused_name
 from onward.ir import Array, Value, type_of
 from onward.passes import MemoryPlan
-from onward.runtime import count_threads, current_world, find_device
+from onward.runtime import count_threads, current_world, exclusive, exclusively, find_device
 from onward.training.dist_option import DEFAULT_SPARS, FP32, find_dist_option
 from onward.training.evaluation import evaluate
 from onward.training.fit import fit
@@ -63,10 +64,10 @@ class Trainer:
     ) -> None:
         if not isinstance(model, Module):
             raise OnwardError(
-                f"The model is a {type(model).__name__}. Pass an nn.Module, or `onward.load` a file."
+                f"The model is a {_kind(model)}. Pass an `onward.nn.Module`, or `onward.load` an ONNX file."
             )
         if not isinstance(optimizer, Optimizer):
-            raise OnwardError(f"The optimizer is a {type(optimizer).__name__}. Pass one from `onward.optim`.")
+            raise OnwardError(f"The optimizer is a {_kind(optimizer)}. Pass one from `onward.optim`.")
         if accumulate < 1:
             raise OnwardError(f"accumulate must be at least 1, not {accumulate}.")
         self._accumulate = accumulate
@@ -82,8 +83,8 @@ class Trainer:
         self._target = TargetChoice(target, self._device, self._threads, graph=graph, is_bf16=is_bf16)
         mixed = find_precision(precision, self._target.target)
         self._state = TrainingState(model, seed, scales_loss=mixed.scales_loss)
-        self._tracer = StepTracer(self._state, find_loss(loss), optimizer, mixed)
-        self._fingerprint = lambda: (model._fingerprint(), vars(optimizer).get("_revision"))
+        self._tracer = tracer = StepTracer(self._state, find_loss(loss), optimizer, mixed)
+        self._fingerprint = lambda: model._fingerprint(tracer.loss, vars(tracer.optimizer).get("_revision"))
         self._steps: CompiledCache[_Step] = CompiledCache(self._fingerprint)
         self._repeat: Repeat | None = None
         self._epochs = 0
@@ -119,13 +120,15 @@ class Trainer:
 
     def step(self, x: Any, y: Any = None) -> float:
         """Trains on one batch and returns its mean loss. `x` is an array, a tuple or a dict by input name."""
-        if self._repeat is None or not self._repeat.fits(x, y):
-            return loss_of(self._train(x, y, accuracy=False))
-        self._set_rate()
-        loss = self._repeat.mean_loss(x, y)
-        self._updates += 1
-        return loss
+        with exclusive():
+            if self._repeat is None or not self._repeat.fits(x, y):
+                return loss_of(self._train(x, y, accuracy=False))
+            self._set_rate()
+            loss = self._repeat.mean_loss(x, y)
+            self._updates += 1
+            return loss
 
+    @exclusively
     def flush(self) -> None:
         """Applies the gradients that have accumulated since the last update, if any.
 
@@ -172,6 +175,7 @@ class Trainer:
         """The `loss` and `accuracy` in inference mode. Of a Dataset it takes the held-out rows, if any."""
         return evaluate(self, data, batch_size)
 
+    @exclusively
     def export_step(self, folder: str | os.PathLike[str], x: Any, y: Any = None) -> None:
         """Writes `step.onnx`, one whole update on batches shaped like this one, and `state.safetensors`."""
         if self._ranks and not self._ranks.replicas.ready_for_export():
@@ -188,6 +192,7 @@ class Trainer:
             self._ranks.replicas.drift()
         self._batches, self._rows, self._summed = 0, 0, frozenset()
 
+    @exclusively
     def _train(self, x: Any, y: Any, *, accuracy: bool) -> Score:
         if self._ranks:
             return self._ranks.train(x, y, accuracy=accuracy)
@@ -203,6 +208,7 @@ class Trainer:
             self.flush()
         return score
 
+    @exclusively
     def _score(self, x: Any, y: Any, read: _Read = score_of) -> Score:
         """Loss and accuracy of one batch in inference mode."""
         return self._run(self._tracer.forward, x, y, accuracy=True, read=read)
@@ -210,6 +216,9 @@ class Trainer:
     def _run(self, part: _Part, x: Any, y: Any, *, accuracy: bool, read: _Read = score_of) -> Score:
         inputs = inputs_of(self.model, x)
         arrays = [*inputs.values()] if y is None else [*inputs.values(), self.model._host_target(y)]
+        if _is_empty(inputs, arrays):
+            shapes = " and ".join(str(list(array.shape)) for array in arrays)
+            raise DataError(f"The batch is empty: its arrays are {shapes}. Give at least one row.")
         if self._kernels is not None:
             training = part != self._tracer.forward
             with EagerTrace(arrays, self._kernels, training=training).active() as eager:
@@ -227,7 +236,7 @@ class Trainer:
         )
         as_given = len(arrays) == 2 and arrays[0] is x and arrays[1] is y
         if as_given and part == self._tracer.whole and not accuracy and self._device.kind == "cpu":
-            self._repeat = Repeat(step.run, x, y)
+            self._repeat = Repeat(step.run, x, y, self._steps.watcher())
         return self._counted(read(step.run.start(step.run.checked(arrays))), arrays, step.summed)
 
     def _counted(self, score: Score, arrays: list[Array], summed: frozenset[Parameter]) -> Score:
@@ -254,6 +263,17 @@ class Trainer:
         if rate != self._rate:
             self._state.learning_rate.variable.write(rate)
             self._rate = rate
+
+
+def _kind(given: object) -> str:
+    return f"PyTorch {type(given).__name__}" if is_from_torch(given) else type(given).__name__
+
+
+def _is_empty(inputs: Inputs, arrays: list[Array]) -> bool:
+    """One input may be empty beside others, as a decoder's cache is at first."""
+    if inputs and not any(array.size for array in inputs.values() if array.ndim):
+        return any(array.ndim for array in inputs.values())
+    return len(arrays) > len(inputs) and arrays[0].shape[:1] == arrays[-1].shape[:1] == (0,)
 
 
 def _types(inputs: Inputs, arrays: list[Array]) -> BatchTypes:

@@ -20,6 +20,11 @@ from onward.frontend.state import Parameter, State
 from onward.frontend.tensor import Tensor, as_array, as_value
 from onward.frontend.trace import active_trace
 from onward.ir import Array, Shape, scope
+from onward.runtime import exclusive
+
+if TYPE_CHECKING:
+    from onward.frontend.cache import CompiledCache
+    from onward.frontend.fingerprint import Fingerprint
 
 
 class Saved(Protocol):
@@ -34,6 +39,9 @@ class Saved(Protocol):
 class Module:
     """Finds its layers and weights among its attributes, also inside lists, tuples and dicts."""
 
+    # What `model(x)` has compiled lies outside `vars`, so that copying a model copies no session.
+    __slots__ = ("__dict__", "__weakref__", "_predictors")
+    _predictors: CompiledCache[inference.Predictor]
     _frozen = False
     _revision = 0
 
@@ -57,6 +65,13 @@ class Module:
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         vars(self)["_revision"] = revision.tick()
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        vars(self)["_revision"] = revision.tick()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
     if not TYPE_CHECKING:  # or mypy would accept any attribute
 
@@ -85,7 +100,8 @@ class Module:
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of all parameters and buffers."""
-        return {name: state.numpy() for name, state in self._saved()}
+        with exclusive():
+            return {name: state.numpy() for name, state in self._saved()}
 
     def load_state_dict(self, arrays: Mapping[str, ArrayLike], *, strict: bool = True) -> None:
         """Changes nothing unless everything fits. Without `strict`, missing and extra names are let pass."""
@@ -104,8 +120,9 @@ class Module:
                 raise ShapeError(f"{name!r} is {list(states[name].shape)} here, not {list(array.shape)}.")
             if array.dtype.kind in "OUSc":
                 raise OnwardError(f"{name!r} must hold real numbers, not {array.dtype}.")
-        for name, array in given.items():
-            states[name].assign(array)
+        with exclusive():
+            for name, array in given.items():
+                states[name].assign(array)
 
     def freeze(self, pattern: str = "*") -> Self:
         """Stops training the weights and layers whose names match a glob. Such layers run as in inference."""
@@ -171,12 +188,11 @@ class Module:
             names.setdefault(state, name)
         return names
 
-    def _fingerprint(self) -> list[int]:
-        """Changes when programs that were compiled from this module go out of date."""
-        return [
-            self._revision,
-            *(m._revision if isinstance(m, Module) else m.revision for _, m in self._walk()),
-        ]
+    def _fingerprint(self, *others: object) -> Fingerprint:
+        """Changes when programs that were compiled from this module and `others` go out of date."""
+        from onward.frontend.fingerprint import Fingerprint  # it walks modules
+
+        return Fingerprint(self, *others)
 
     def _as_file(self) -> onnx_ir.Model | None:
         """The file that this module was imported from, as a new model with the current weights."""
