@@ -35,6 +35,7 @@ def find_device(name: str, local_rank: int = 0, local_size: int = 1) -> Device:
     if count and first + local_size > count:
         wanted = f"cuda:{first}" + (f" to cuda:{first + local_size - 1}" if local_size > 1 else "")
         obstacles.append(f"This needs {wanted}, but the last GPU of this host is cuda:{count - 1}.")
+    obstacles = obstacles or probe.why_kernels_fail(first + local_rank)
     if not obstacles:
         return Device("cuda", first + local_rank)
     if asked[0] != "auto":

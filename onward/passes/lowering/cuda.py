@@ -1,17 +1,47 @@
 """Convolution and pooling on a GPU: cuDNN's kernels where an op reaches them, else one large product."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 
-from onward.ir import Node, TensorType, Value, Window, emit, full, op
+from onward.ir import Node, TensorType, Value, Window, ancestors, emit, full, op
 from onward.ir.indexing import padded
 from onward.ir.own_ops import pool_window
 from onward.ir.types import BFLOAT16, INT64
 from onward.passes.lowering.patches import batch_last, unfold
-from onward.passes.lowering.registry import LOWERINGS, Target, lowering
+from onward.passes.lowering.registry import LOWERINGS, Lowering, Target, lowering
 
-_cuda = partial(lowering, cuda=True)
 _Outputs = Value | Sequence[Value] | None
+# The kernels count elements in int32, and patches are many times the size of an image.
+_MOST_PATCH_ELEMENTS = 2**30
+
+
+def _cuda(*ops: str, batched: int = 1, sums: bool = False) -> Callable[[Lowering], Lowering]:
+    """Registers a lowering, and halves the batch for as long as it would gather too many patches.
+
+    The first `batched` operands have the batch as their first axis. So has the result, unless the op `sums`.
+    """
+
+    def register(lower: Lowering) -> Lowering:
+        def in_parts(target: Target, node: Node, *inputs: Value) -> _Outputs:
+            whole, rows = lower(target, node, *inputs), inputs[0].shape[0]
+            if not isinstance(whole, Value) or rows < 2 or _largest(whole, inputs) <= _MOST_PATCH_ELEMENTS:
+                return whole
+            halves = []
+            for start, stop in ((0, rows // 2), (rows // 2, rows)):
+                operands = [x.slice(0, start, stop) for x in inputs[:batched]] + list(inputs[batched:])
+                type_ = whole.type if sums else TensorType(whole.dtype, (stop - start, *whole.shape[1:]))
+                (half,) = emit(node.op, operands, node.attrs, types=[type_])
+                assert half.node is not None
+                lowered = in_parts(target, half.node, *operands)
+                halves.append(lowered if isinstance(lowered, Value) else half)
+            return halves[0] + halves[1] if sums else op.Concat(*halves, axis=0)
+
+        return lowering(*ops, cuda=True)(in_parts)
+
+    return register
+
+
+def _largest(result: Value, inputs: Sequence[Value]) -> int:
+    return max((y.size for node in ancestors([result], stop=set(inputs)) for y in node.outputs), default=0)
 
 
 def _suits_cudnn(x: Value) -> bool:
@@ -32,6 +62,11 @@ def _average_pool(target: Target, node: Node, x: Value) -> _Outputs:
     return None if plain and _suits_cudnn(x) else LOWERINGS[node.op](target, node, x)
 
 
+@_cuda("onward.AveragePoolGradient")
+def _average_pool_gradient(target: Target, node: Node, g: Value) -> _Outputs:
+    return LOWERINGS[node.op](target, node, g)
+
+
 @_cuda("onward.ConvInputGradient")
 def _input_gradient(target: Target, node: Node, g: Value, w: Value) -> _Outputs:
     if not _suits_cudnn(g):
@@ -49,7 +84,7 @@ def _input_gradient(target: Target, node: Node, g: Value, w: Value) -> _Outputs:
     return result
 
 
-@_cuda("onward.ConvWeightGradient")
+@_cuda("onward.ConvWeightGradient", batched=2, sums=True)
 def _weight_gradient(target: Target, node: Node, g: Value, x: Value) -> Value:
     """No ONNX op reaches cuDNN's kernel for this. Winograd's form would magnify the rounding of TF32."""
     window, group = node.attrs["window"], node.attrs["group"]
@@ -59,7 +94,7 @@ def _weight_gradient(target: Target, node: Node, g: Value, x: Value) -> Value:
     return (rows @ patches.mT).reshape(node.outputs[0].shape)
 
 
-@_cuda("onward.MaxPoolGradient")
+@_cuda("onward.MaxPoolGradient", batched=3)
 def _max_pool_gradient(target: Target, node: Node, g: Value, x: Value, y: Value) -> _Outputs:
     window: Window = node.attrs["window"]
     if not _suits_cudnn(x) or max(window.dilations) > 1:

@@ -61,6 +61,14 @@ class Stream:
             kind = cudart.cudaMemcpyKind.cudaMemcpyDefault
             _checked(cudart.cudaMemcpyAsync(target, source, size, kind, self.handle))
 
+    def abandon_capture(self) -> None:
+        """A stream that is left capturing runs nothing. The error of a spoilt capture is of no interest."""
+        status = _checked(cudart.cudaStreamIsCapturing(self.handle))
+        if status != cudart.cudaStreamCaptureStatus.cudaStreamCaptureStatusNone:
+            error, graph = cudart.cudaStreamEndCapture(self.handle)
+            if error == _SUCCESS:
+                cudart.cudaGraphDestroy(graph)
+
 
 class DeviceMemory:
     def __init__(self, size: int) -> None:

@@ -10,18 +10,18 @@ from onward.ir import Graph
 from onward.ir.ort import onnxruntime
 from onward.runtime.cuda.gpu import Gpu
 from onward.runtime.cuda.probe import INSTALL, PROVIDER
+from onward.runtime.program import RUN_ERRORS, failure_reason
 from onward.runtime.session import session_for
 
 # The arithmetic on shapes that orders in-place writes. It touches no data, and belongs on the CPU.
 _SHAPE_OPS = frozenset({"Concat", "Shape"})
 # From this position on, a CUDA kernel reads its operands on the host.
-_HOST_OPERANDS = {"CumSum": 1, "Dropout": 1, "NonZero": 0, "OneHot": 1, "Pad": 1, "Slice": 1, "Trilu": 1}
+_HOST_OPERANDS = {"NonZero": 0} | dict.fromkeys(
+    ("CumSum", "Dropout", "Mod", "OneHot", "Pad", "Slice", "Trilu"), 1
+)
 _RECORD = {"session.record_ep_graph_assignment_info": "1"}
 # A captured graph keeps the addresses of its temporaries, so no other session may be given them.
 _OWN_ARENA = {"session.use_env_allocators": "0"}
-
-# For each session, ORT would warn that this provider is built in and not a plug-in.
-onnxruntime.set_default_logger_severity(3)
 
 
 class GpuSession(NamedTuple):
@@ -44,8 +44,16 @@ def open_on_gpu(graph: Graph, gpu: Gpu, threads: int, *, optimize: bool, replay:
     places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
     inputs_on_cpu = [each.name for each, memory in places if memory.name != "Cuda"]
     if replay and not on_cpu and not inputs_on_cpu and not _needs_host(graph):
-        return GpuSession(_open(graph, gpu, threads, optimize=optimize, replay=True), True, [])
+        try:
+            return GpuSession(_open(graph, gpu, threads, optimize=optimize, replay=True), True, [])
+        except RUN_ERRORS as error:
+            warn_of_failed_capture(failure_reason(error))
     return GpuSession(session, False, inputs_on_cpu)
+
+
+def warn_of_failed_capture(reason: str) -> None:
+    message = f"A step cannot be captured as a CUDA graph, and runs more slowly without: {reason}"
+    warnings.warn(message, OnwardWarning, stacklevel=2)
 
 
 def _open(

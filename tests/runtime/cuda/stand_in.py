@@ -2,6 +2,7 @@
 
 Its memory is a separate, poisoned piece of the host's, its streams do their work at once, and its sessions
 are the CPU provider's. So it checks what is copied, bound and restored, but not how streams are ordered.
+It has the known faults of ONNX Runtime's CUDA provider: those of its kernels are in `kernel_faults`.
 """
 
 import ctypes
@@ -13,10 +14,16 @@ from unittest import mock
 
 import numpy as np
 
-from onward.ir.ort import onnxruntime
+from onward.ir import Graph, full
+from onward.ir.ort import ON_CPU, onnxruntime, open_session
 from onward.ir.types import BFLOAT16
 from onward.runtime import Variable, current_world, session
 from onward.runtime.cuda import probe
+from tests.runtime.cuda import kernel_faults
+
+Fail = onnxruntime.capi.onnxruntime_pybind11_state.Fail
+# The wheel for Linux on x86-64 has code for these, and no PTX.
+ARCHITECTURES = {(7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (12, 0)}
 
 Error = enum.IntEnum("Error", "cudaSuccess cudaErrorMemoryAllocation cudaErrorNotReady", start=0)
 
@@ -30,10 +37,12 @@ class Runtime:
 
     cudaError_t = Error
     cudaMemcpyKind = SimpleNamespace(cudaMemcpyDefault=4)
+    cudaStreamCaptureStatus = SimpleNamespace(cudaStreamCaptureStatusNone=0)
     cudaEventDisableTiming, cudaStreamNonBlocking, cudaHostAllocDefault = 2, 1, 0
 
     def __init__(self):
         self.memory, self.copied_bytes, self.waits = {}, 0, 0
+        self.capturing = False
 
     def cudaMalloc(self, size):
         block = np.full(size, 0xFF, np.uint8)
@@ -47,13 +56,21 @@ class Runtime:
         del self.memory[address]
 
     def cudaMemcpyAsync(self, target, source, size, kind, stream):
-        ctypes.memmove(target, source, size)
+        if not self.capturing:
+            ctypes.memmove(target, source, size)
         self.copied_bytes += size
         return (Error.cudaSuccess,)
 
     def cudaEventSynchronize(self, event):
         self.waits += 1
         return (Error.cudaSuccess,)
+
+    def cudaStreamIsCapturing(self, stream):
+        return Error.cudaSuccess, int(self.capturing)
+
+    def cudaStreamEndCapture(self, stream):
+        self.capturing = False
+        return Error.cudaSuccess, 1
 
     def _create(self, flags):
         return Error.cudaSuccess, 1
@@ -62,6 +79,7 @@ class Runtime:
         return (Error.cudaSuccess,)
 
     cudaFreeHost = cudaFree
+    cudaGraphDestroy = _succeed
     cudaEventCreateWithFlags = cudaStreamCreateWithFlags = _create
     cudaSetDevice = cudaEventRecord = cudaEventQuery = cudaEventDestroy = cudaStreamWaitEvent = _succeed
 
@@ -86,18 +104,54 @@ class Nccl:
         _at(target, count, dtype)[:] = current_world().sum(_at(source, count, dtype).astype(np.float64))
 
 
+class Driver:
+    """The part of libcuda that the probe calls."""
+
+    def __init__(self, count, capability, version):
+        self._count, self._capability, self._version = count, capability, version
+
+    def cuInit(self, flags):
+        return 0
+
+    def cuDeviceGetCount(self, answer):
+        answer._obj.value = self._count
+
+    def cuDriverGetVersion(self, answer):
+        answer._obj.value = self._version
+
+    def cuDeviceGetAttribute(self, answer, attribute, device):
+        answer._obj.value = self._capability[{75: 0, 76: 1}[attribute]]
+
+    def launch(self):
+        if self._version < 13000:
+            raise Fail("CUDA driver version is insufficient for CUDA runtime version")
+        if self._capability not in ARCHITECTURES:
+            raise Fail("no kernel image is available for execution on the device")
+
+    def open_trial(self, model, options, providers):
+        def run(*arguments):
+            self.launch()
+            return open_session(model, options).run(*arguments)
+
+        return SimpleNamespace(get_providers=lambda: [probe.PROVIDER], run=run)
+
+
 class Session:
-    """Like ORT's, it executes three times in the first run of a CUDA graph."""
+    """Like ORT's, it executes three times in the first run of a CUDA graph, and captures the third."""
 
     on_cpu = ()
+    executes = True
 
-    def __init__(self, graph, threads, *, providers, entries, **options):
-        self.graph = graph
-        self._real = session.session_for(graph, threads, **options)
+    def __init__(self, gpu, graph, threads, *, providers, entries, **options):
+        self.gpu, self.graph = gpu, graph
         self.replays = providers[0][1]["enable_cuda_graph"] == "1"
-        self._executions = 3 if self.replays else 1
+        kernel_faults.check(graph)
+        runnable = kernel_faults.as_cuda_computes(graph) if self.executes else _nothing(graph)
+        self._real = session.session_for(runnable, threads, **options)
+        self._tried_capture = self._half_captured = False
         self._on_cpu = [SimpleNamespace(op_type=node.op) for node in graph.nodes if node.op in self.on_cpu]
         self.get_inputs = self._real.get_inputs
+        self.pinned_buffers = 0
 
     def get_providers(self):
         return [probe.PROVIDER]
@@ -119,36 +173,74 @@ class Session:
         )
 
     def run_with_iobinding(self, binding, options):
-        for _ in range(self._executions):
-            self._real.run_with_iobinding(binding.real, options)
-        self._executions = 1
+        assert not self.gpu.runtime.capturing, "the stream is still capturing, so nothing runs"
+        assert not self._half_captured, "half a graph is replayed"
+        self.gpu.driver.launch()
+        if self.replays and not self._tried_capture:
+            self._capture(binding)
+        self._real.run_with_iobinding(binding.real)
+        if (
+            options is not None
+            and options.get_run_config_entry("disable_synchronize_execution_providers") == "1"
+        ):
+            self.pinned_buffers += not self.replays
+        else:
+            assert not self.replays, "the graph uploads from pinned buffers that are now freed"
+            self.pinned_buffers = 0
+
+    def _capture(self, binding):
+        self._tried_capture = True
+        for _ in range(2):
+            self._real.run_with_iobinding(binding.real)
+        if refusal := kernel_faults.refusal_under_capture(self.graph):
+            self.gpu.runtime.capturing = self._half_captured = True
+            raise Fail(refusal)
+
+
+def _nothing(graph):
+    """The same interface, for steps that would take the CPU too long."""
+    return kernel_faults.as_cuda_computes(
+        Graph(graph.inputs, {n: full(y.type, 0) for n, y in graph.outputs.items()})
+    )
 
 
 @contextmanager
-def stand_in_gpu(count=1):
-    runtime, opened = Runtime(), []
+def stand_in_gpu(count=1, capability=(9, 0), driver_version=13000):
+    runtime = Runtime()
+    gpu = SimpleNamespace(runtime=runtime, driver=Driver(count, capability, driver_version), sessions=[])
     packages = {
         "cuda.bindings": SimpleNamespace(runtime=runtime),
         "nccl.bindings": SimpleNamespace(nccl=Nccl()),
     }
 
-    def open_session(*arguments, **options):
-        opened.append(Session(*arguments, **options))
-        return opened[-1]
+    def session_for(*arguments, **options):
+        gpu.sessions.append(Session(gpu, *arguments, **options))
+        return gpu.sessions[-1]
+
+    host = {
+        "_driver": lambda: gpu.driver,
+        "_is_installed": {"onnxruntime-gpu", "cuda-bindings"}.__contains__,
+        "_missing_libraries": list,
+        "_trial_error": probe._trial_error.__wrapped__,
+        "open_session": gpu.driver.open_trial,
+    }
 
     with ExitStack() as stack:
         stack.callback(_forget, packages)
         sys.modules.update(packages)
-        stack.enter_context(mock.patch.multiple(probe, count_gpus=lambda: count, what_is_missing=list))
+        stack.enter_context(mock.patch.multiple(probe, **host))
+        stack.enter_context(
+            mock.patch.object(onnxruntime, "get_available_providers", lambda: [probe.PROVIDER, *ON_CPU])
+        )
         stack.enter_context(mock.patch.object(Variable, "any_mirrored", False))
         stack.enter_context(mock.patch.object(onnxruntime, "create_and_register_allocator_v2"))
-        stack.enter_context(mock.patch("onward.runtime.cuda.sessions.session_for", open_session))
-        yield SimpleNamespace(runtime=runtime, sessions=opened)
+        stack.enter_context(mock.patch("onward.runtime.cuda.sessions.session_for", session_for))
+        yield gpu
 
 
 def _forget(packages):
     """So that the next import is of the real thing, or of a new stand-in."""
-    for name in ("gpu", "nccl", "program", "sessions", "staging"):
+    for name in ("gpu", "nccl", "program", "runs", "sessions", "staging"):
         sys.modules.pop(f"onward.runtime.cuda.{name}", None)
         vars(sys.modules["onward.runtime.cuda"]).pop(name, None)
     for name in packages:
