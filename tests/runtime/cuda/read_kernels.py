@@ -20,15 +20,23 @@ DTYPES = {"bool": "bool", "uint8": "uint8", "int32": "int32", "int64": "int64", 
 DTYPES |= {"float16": "float16", "float": "float32", "double": "float64"}
 
 
-def build_hollow_libraries(folder):
-    providers = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime_providers_[ct]*.so")
+def build_hollow_libraries(folder, *sources):
+    """Each function does nothing and succeeds, unless `sources`, which are arguments of gcc, define it."""
+    providers = sorted(Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime_providers_[ct]*.so"))
     listing = "".join(_output("readelf", "-W", "--dynamic", "--dyn-syms", path) for path in providers)
     symbols = set(re.findall(r" UND (_*cu\w+|(?:create|get)(?:Infer|Nv|Plugin)\w+)", listing))
-    source = "".join(f"long {name}() {{ return 0; }}\n" for name in symbols)
-    for name in set(re.findall(r"\[(lib(?:cu|nv)[^]]+)\]", listing)):
+    # cuDNN is looked up at run time.
+    symbols.update(
+        _output("grep", "-aoE", r"\bcudnn[A-Z]\w+", providers[0], env=os.environ | {"LC_ALL": "C"}).split()
+    )
+    (folder / "rest.c").write_text(
+        "".join(f"__attribute__((weak)) long {n}() {{ return 0; }}\n" for n in symbols)
+    )
+    _output("gcc", "-w", "-r", "-fPIC", *sources, folder / "rest.c", "-o", folder / "all.o")
+    for name in {*re.findall(r"\[(lib(?:cu|nv)[^]]+)\]", listing), "libcudnn.so.9"}:
         (folder / "versions").write_text(f"{name} {{ global: *; }};")
-        options = "-w", "-shared", "-fPIC", f"-Wl,-soname,{name},--version-script={folder / 'versions'}"
-        _output("gcc", *options, "-xc", "-", "-o", folder / name, input=source)
+        options = "-shared", f"-Wl,-soname,{name},--version-script={folder / 'versions'}"
+        _output("gcc", *options, folder / "all.o", "-o", folder / name)
 
 
 def table_lines():

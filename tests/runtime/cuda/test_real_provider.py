@@ -1,0 +1,33 @@
+"""The real CUDA provider places, checks and captures each step, on libraries that compute nothing."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from onward.ir.ort import onnxruntime
+from onward.runtime.cuda import probe
+from tests.runtime.cuda.read_kernels import build_hollow_libraries
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.long
+def test_the_real_provider_on_hollow_libraries(tmp_path):
+    headers = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parents[1] / "include"
+    if (
+        not (headers / "cuda_runtime_api.h").exists()
+        or probe.PROVIDER not in onnxruntime.get_available_providers()
+    ):
+        pytest.skip("needs onnxruntime-gpu and the headers of CUDA 13")
+    build_hollow_libraries(tmp_path, f"-I{headers}", HERE / "hollow.c")
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", HERE / "on_hollow_cuda.py"],
+        env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
