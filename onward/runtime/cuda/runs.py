@@ -1,5 +1,6 @@
 """The two ways in which a bound session runs on a GPU: kernel by kernel, or as a CUDA graph."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -54,25 +55,23 @@ class Replay:
         open_plain: Callable[[], Call],
     ) -> None:
         self._gpu, self._state, self._open_plain = gpu, state, open_plain
-        self._run: Call | None = partial(session.run_with_iobinding, binding, _NO_WAIT)
-        self._tried = False
+        self._replay: Call | None = partial(session.run_with_iobinding, binding, _NO_WAIT)
+        self._plain: Call | None = None
+        self._thread = threading.local()  # ORT captures anew for each thread
 
     def __call__(self) -> None:
-        if not self._tried:
-            self._capture()
-        if self._run is None:
-            self._run = self._open_plain()
-        self._run()
-
-    def _capture(self) -> None:
-        # After a failure the session may hold half a graph, which it would replay. It is dropped.
-        run, self._run, self._tried = self._run, None, True
-        assert run is not None
-        try:
-            self._run_and_restore(run)
-            self._run = run
-        except (*RUN_ERRORS, OnwardError) as error:
-            warn_of_failed_capture(failure_reason(error))
+        if self._replay and not hasattr(self._thread, "has_captured"):
+            try:
+                self._run_and_restore(self._replay)
+                self._thread.has_captured = True
+            except (*RUN_ERRORS, OnwardError) as error:
+                self._replay = None  # the session may hold half a graph, which it would replay
+                warn_of_failed_capture(failure_reason(error))
+        if self._replay:
+            self._replay()
+        else:
+            self._plain = self._plain or self._open_plain()
+            self._plain()
 
     def _run_and_restore(self, run: Call) -> None:
         stream = self._gpu.stream

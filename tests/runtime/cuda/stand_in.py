@@ -8,6 +8,7 @@ It has the known faults of ONNX Runtime's CUDA provider: those of its kernels ar
 import ctypes
 import enum
 import sys
+import threading
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -137,7 +138,7 @@ class Driver:
 
 
 class Session:
-    """Like ORT's, it executes three times in the first run of a CUDA graph, and captures the third."""
+    """Like ORT's, it executes three times in each thread's first run of a CUDA graph."""
 
     on_cpu = ()
     executes = True
@@ -148,7 +149,7 @@ class Session:
         kernel_faults.check(graph)
         runnable = kernel_faults.as_cuda_computes(graph) if self.executes else _nothing(graph)
         self._real = session.session_for(runnable, threads, **options)
-        self._tried_capture = self._half_captured = False
+        self._thread, self._half_captured = threading.local(), False
         self._on_cpu = [SimpleNamespace(op_type=node.op) for node in graph.nodes if node.op in self.on_cpu]
         self.get_inputs = self._real.get_inputs
         self.pinned_buffers = 0
@@ -176,7 +177,7 @@ class Session:
         assert not self.gpu.runtime.capturing, "the stream is still capturing, so nothing runs"
         assert not self._half_captured, "half a graph is replayed"
         self.gpu.driver.launch()
-        if self.replays and not self._tried_capture:
+        if self.replays and not hasattr(self._thread, "has_captured"):
             self._capture(binding)
         self._real.run_with_iobinding(binding.real)
         if (
@@ -189,7 +190,7 @@ class Session:
             self.pinned_buffers = 0
 
     def _capture(self, binding):
-        self._tried_capture = True
+        self._thread.has_captured = True
         for _ in range(2):
             self._real.run_with_iobinding(binding.real)
         if refusal := kernel_faults.refusal_under_capture(self.graph):

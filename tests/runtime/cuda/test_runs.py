@@ -1,5 +1,7 @@
 """A capture that fails, and the buffers of steps that are not replayed."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -33,6 +35,21 @@ def test_after_a_failed_capture_each_update_happens_once(monkeypatch, accumulate
     with stand_in_gpu() as gpu:
         assert assert_trains_as_the_cpu("refused", accumulate=accumulate) == accumulate
     assert not gpu.sessions[-1].replays
+
+
+def test_a_step_from_another_thread_updates_once():
+    def weights(device):
+        trainer = make(device)
+        for _ in range(2):
+            trainer.step(X, Y)
+            with ThreadPoolExecutor(1) as other:
+                other.submit(trainer.step, X, Y).result()
+        return trainer.model.state_dict()
+
+    with stand_in_gpu():
+        found = weights("cuda")
+    for name, expected in weights("cpu").items():
+        np.testing.assert_allclose(found[name], expected, rtol=1e-4, atol=1e-5)
 
 
 def test_a_segment_that_fails_does_not_repeat_those_before_it(monkeypatch):
