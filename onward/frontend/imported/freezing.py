@@ -17,7 +17,7 @@ class Freezer:
 
     def weights(self, pattern: str) -> list[Weight]:
         """The parameters and statistics that match."""
-        held = (weight for weight in self._file.weights if weight.holder is not None)
+        held = (weight for weight in self._file.weights if weight.verdict.role != "constant")
         return [
             w for w in held if pattern == "*" or self._matches(names_of_weight(w, self._file.data), pattern)
         ]
@@ -29,13 +29,18 @@ class Freezer:
     def set_frozen(self, pattern: str, *, frozen: bool) -> bool:
         """Returns whether anything matched. A constant answers to its name, or a glob that finds no more."""
         chosen = self.weights(pattern)
-        constants = {self._prefix + w.name: w for w in self._file.weights if w.holder is None}
+        constants = {self._prefix + w.name: w for w in self._file.weights if w.verdict.role == "constant"}
         if not chosen and pattern != "*":
-            chosen = [weight for name, weight in constants.items() if matches(name, pattern)]
+            chosen = [
+                weight
+                for name, weight in constants.items()
+                if matches(name, pattern)
+                or (weight.verdict.saved and self._matches(names_of_weight(weight, self._file.data), pattern))
+            ]
         elif pattern in constants:
             chosen.append(constants[pattern])
         for weight in chosen:
-            if weight.holder is None and not frozen:
+            if weight.verdict.role == "constant" and not frozen:
                 weight.verdict = _OVERRULED
                 weight.hold()
             if weight.holder is not None:

@@ -70,7 +70,7 @@ def inspect(source: Source, *, outputs: str | Sequence[str] | None = None) -> In
 
 
 def _describe(weight: Weight) -> WeightInfo:
-    role, reason = weight.verdict
+    role, reason = weight.verdict.role, weight.verdict.reason
     if isinstance(weight.holder, LowRank):
         reason += f", through adapters of rank {weight.holder.a.shape[0]}"
     elif isinstance(weight.holder, Tied):

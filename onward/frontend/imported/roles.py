@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 import onnx_ir
 
 from onward.frontend.imported import tables
+from onward.frontend.imported.filters import fixed_filter
+from onward.frontend.imported.quantization import scales_and_zero_points
 from onward.frontend.imported.structure import made_by, operands, origin
 from onward.frontend.imported.torch_hints import TorchHints
 from onward.frontend.imported.uses import Kind, Use, Uses
@@ -20,12 +22,15 @@ _LEARNED_NAME = re.compile(r"weight|bias|gamma|beta$|token$|embed|temperature|lo
 _FIXED_NAME = re.compile(
     r"mask|cst\d*$|(^|_)(mean|std|var|variance|eps|epsilon|anchors?|grid|strides?|pe)(_\d+)?$", re.I
 )
+_SPREAD_NAME = re.compile(r"(^|[._])log|std|sigma|(^|[._])var", re.IGNORECASE)
 _MADE_UP_NAME = re.compile(r"onnx::|/|\d+$|(val|const|zeros|ones|full|expand)([_\d]|ant|$)", re.IGNORECASE)
 
 
 class Verdict(NamedTuple):
     role: Role
     reason: str
+    # A constant that stands where a parameter could. State dicts and checkpoints hold it, as they would that.
+    saved: bool = False
 
 
 def _parameter(reason: str) -> Verdict:
@@ -40,6 +45,7 @@ class Judge:
     def __init__(self, model: onnx_ir.Model) -> None:
         self.uses = Uses(model.graph)
         self.torch = TorchHints(model)
+        self._scales = scales_and_zero_points(self.uses.nodes, self.uses.data)
         initializers = (self.uses.of(value) for value in model.graph.initializers.values())
         self._weights_are_initializers = any(use and use.kind == Kind.LAYER for use in initializers)
 
@@ -52,6 +58,24 @@ class Judge:
             return Verdict("statistic", f"running {'mean' if use.position == 3 else 'variance'} of BatchNorm")
         if use.kind == Kind.FIXED:
             return _constant(_place(use))
+        verdict = self._by_use(value, array, use)
+        reason = self._fixed_anyway(value, array, use) if verdict.role == "parameter" else None
+        return Verdict("constant", reason, saved=True) if reason else verdict
+
+    def _fixed_anyway(self, value: onnx_ir.Value, array: Array, use: Use) -> str | None:
+        """ONNX does not say what was trained, and PyTorch lists its frozen parameters with the others."""
+        name = str(value.name)
+        if value in self._scales:
+            return "scale or zero point of a quantisation"
+        if use.node is None:
+            return "a stored number that is only returned" if _is_setting(name, array) else None
+        if use.node.op_type in _LINEAR:
+            return _fixed_in_layer(name, array, use.node, use.position)
+        if use.kind == Kind.LAYER or _is_bias(use, array) or _LEARNED_NAME.search(name.rpartition(".")[2]):
+            return None
+        return _fixed_operand(array, use.node)
+
+    def _by_use(self, value: onnx_ir.Value, array: Array, use: Use) -> Verdict:
         if verdict := self._by_exporter(value, array, use) or _by_formula(array):
             return verdict
         if use.kind == Kind.LAYER and use.direct:
@@ -115,6 +139,40 @@ def _by_formula(array: Array) -> Verdict | None:
     if tables.is_position_table(array):
         return _constant("a table of sines and cosines")
     return _constant("a geometric series of frequencies") if tables.is_frequencies(array) else None
+
+
+def _is_setting(name: str, array: Array) -> bool:
+    """A version or a size, unlike the spread that a policy returns beside its actions and learns."""
+    if "version" in name.lower():
+        return True
+    fresh = array.size > 1 and tables.is_uniform(array)
+    return tables.is_whole(array) and not (fresh or _LEARNED_NAME.search(name) or _SPREAD_NAME.search(name))
+
+
+def _fixed_in_layer(name: str, array: Array, layer: onnx_ir.Node, position: int) -> str | None:
+    convolves = layer.op_type.startswith("Conv")
+    if position < 2 or layer.op_type == "Einsum":
+        return fixed_filter(name, array, convolves=convolves and position == 1)
+    # The offset of a colour conversion is a part of it. Behind any other fixed filter, a bias may be learned.
+    weight = origin(operands(layer)[1])
+    stored = onnx_ir.convenience.get_const_tensor(weight)
+    if stored is None or stored.shape.numpy()[1:] != (3, 1, 1) or array.size != 3:
+        return None
+    return fixed_filter(str(weight.name), stored.numpy(), convolves=True)
+
+
+def _fixed_operand(array: Array, node: onnx_ir.Node) -> str | None:
+    if tables.is_lattice(array):
+        return "a grid of coordinates"
+    if node.op_type != "Mul" or tables.is_uniform(array):
+        return None
+    if array.ndim > 1 and array.shape[-1] == 2 and array.size > 2 and tables.is_whole(array):
+        return "the sizes of anchor boxes"
+    if tables.is_window(array):
+        return "a window function"
+    summed = any(reader.op_type == "ReduceSum" for reader in node.outputs[0].consumers())
+    is_ramp = summed and tables.is_vector(array) and tables.is_ramp(array.reshape(-1))
+    return "evenly spaced numbers" if is_ramp else None
 
 
 def _is_bias(use: Use, array: Array) -> bool:

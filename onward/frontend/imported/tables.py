@@ -31,6 +31,45 @@ def is_grid(array: Array) -> bool:
     return array.size >= 16 and not is_uniform(sample) and bool((2 * sample == np.round(2 * sample)).all())
 
 
+def is_ramp(vector: Array) -> bool:
+    """Even steps, such as the centres of the bins whose mean a layer takes."""
+    steps = np.diff(vector[:_SAMPLE].astype(np.float64))
+    long_enough = len(vector) >= (4 if vector[0] == 0 else 8)
+    return long_enough and bool(steps[0]) and np.allclose(steps, steps[0], rtol=1e-3, atol=0)
+
+
+def is_lattice(array: Array) -> bool:
+    """Coordinates that advance by a few fixed steps, perhaps with several boxes at each place."""
+    if array.size < 16 or is_vector(array) or not np.isfinite(array).all():
+        return False
+    for axis in range(array.ndim):
+        lines = np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])[:, :_SAMPLE]
+        lines = lines[:: max(len(lines) // 64, 1) | 1].astype(np.float64)
+        tolerance = 1e-6 * np.abs(lines).max()
+        for lag in range(1, min(lines.shape[1] // 4, 9) + 1):
+            steps = lines[:, lag:] - lines[:, :-lag]
+            even = np.abs(steps[:, lag:] - steps[:, :-lag]) <= tolerance
+            moves = steps[:, lag:][even & (np.abs(steps[:, lag:]) > 100 * tolerance)]
+            kinds = np.count_nonzero(np.diff(np.sort(moves)) > 2 * tolerance)
+            if even.mean() >= 0.5 and len(moves) >= max(0.15 * even.size, 6) and kinds < 12:
+                return True
+    return False
+
+
+def is_whole(array: Array) -> bool:
+    sample = array.flat[:_SAMPLE].astype(np.float64)
+    return bool((sample == np.round(sample)).all())
+
+
+def is_window(array: Array) -> bool:
+    """A symmetric taper. A periodic one has one more element in front."""
+    if array.size < 8 or not is_vector(array) or is_uniform(array):
+        return False
+    taper = array.reshape(-1).astype(np.float64)
+    rises = (np.diff(taper[: len(taper) // 2]) > -1e-6).all()
+    return bool(rises) and any(np.allclose(each, each[::-1], atol=1e-5) for each in (taper, taper[1:]))
+
+
 def is_position_table(array: Array) -> bool:
     """Sinusoidal and rotary tables begin with the sine or cosine of the position itself."""
     table = array.squeeze()

@@ -79,19 +79,23 @@ class Uses:
                 use = Use(_kind(node, position), True, node, position)
                 if use.kind != Kind.FIXED and node.outputs[0] not in self.data:
                     use = self._onward(use, node)
-                if value not in self._best or use[:2] >= self._best[value][:2]:
+                if value not in self._best or _rank(use) >= _rank(self._best[value]):
                     self._best[value] = use
 
     def _onward(self, own: Use, node: onnx_ir.Node) -> Use:
         """The use of an operand of a node that sees no data."""
         later = [use for output in node.outputs if (use := self.of(output))]
-        best = max(later, key=lambda use: use[:2], default=own._replace(kind=Kind.FIXED))
+        best = max(later, key=_rank, default=own._replace(kind=Kind.FIXED))
         if node.op_type in VIEWS or best.kind == Kind.FIXED:
             return best
         if own.kind > best.kind and node.op_type != "Gather":
             return own
         # What is computed from a tensor cannot be written back to it, as a statistic is.
         return best._replace(kind=Kind.FIXED if best.kind == Kind.STATISTIC else best.kind, direct=False)
+
+
+def _rank(use: Use) -> tuple[Kind, bool, bool]:
+    return use.kind, use.node is not None, use.direct
 
 
 def _kind(node: onnx_ir.Node, position: int) -> Kind:

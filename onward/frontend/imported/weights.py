@@ -48,7 +48,7 @@ class Weight:
     # Where the graph reads it. A function that is called twice reads its constants in two places.
     values: list[onnx_ir.Value] = field(default_factory=list)
     attributes: list[tuple[onnx_ir.Node, str]] = field(default_factory=list)
-    holder: Holder | None = None  # None for a constant
+    holder: Holder | None = None  # None for a constant that is not saved
 
     @property
     def stored(self) -> Array:
@@ -77,8 +77,9 @@ class Weight:
         return replace(self, holder=copy.deepcopy(self.holder, memo))
 
     def hold(self) -> None:
-        kind: type[State] = Buffer if self.verdict.role == "statistic" else Parameter
-        self.holder = kind(converted(self.stored, FLOAT32))
+        kind: type[State] = Parameter if self.verdict.role == "parameter" else Buffer
+        self.holder = kind(converted(self.current(), FLOAT32))
+        self.holder.frozen = self.verdict.role == "constant"
 
 
 def array_in(payload: Payload) -> Array:
@@ -96,7 +97,7 @@ def find_weights(model: onnx_ir.Model, earlier: Mapping[int, Weight]) -> list[We
         else:
             weight.name = unused_name(weight.name, names)
             names.add(weight.name)
-        if weight.holder is None and weight.verdict.role != "constant":
+        if weight.holder is None and (weight.verdict.role != "constant" or weight.verdict.saved):
             weight.hold()
     return list(weights.values())
 

@@ -98,9 +98,10 @@ def test_a_pattern_that_matches_nothing_changes_nothing():
     assert len(moved(model, X, LABELS)) == 4
 
 
-def test_fourier_filters_are_pointed_out_and_easy_to_freeze():
+def test_filters_that_are_nearly_fourier_s_are_pointed_out_and_easy_to_freeze():
     angles = 2 * np.pi * np.arange(17)[:, None] * np.arange(32) / 32
     filters = (np.concatenate([np.cos(angles), np.sin(angles)]) * np.hanning(32))[:, None].astype(np.float32)
+    filters *= 1 + 0.03 * normal(34, 1, 32)  # as after some training
     text = "g (float[N, 1, 64] x) => (float[N, 2, 5] y) { h = Conv<strides = [8]>(x, stft) y = Conv(h, k) }"
     model = onward.load(model_from(text, {"stft": filters, "k": normal(2, 34, 1)}))
     (warning,) = onward.inspect(model).warnings
