@@ -1,11 +1,13 @@
 """What the built-in losses share."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from onward.errors import DataError, OnwardError, ShapeError
 from onward.frontend.inputs import tensors_in
 from onward.frontend.tensor import Tensor, as_value
-from onward.ir import Shape, Value, constant
+from onward.frontend.trace import current_trace
+from onward.ir import Shape, Value, ancestors, constant
 from onward.ir.types import FLOAT32
 
 # A sum, and the count to divide it by.
@@ -39,10 +41,26 @@ def tally(terms: Value) -> Tally:
 
 
 def float_outputs(output: Any) -> list[Value]:
-    found = [tensor.value for tensor in tensors_in(output).values() if tensor.value.is_float]
+    return [tensor.value for tensor in float_tensors(output)]
+
+
+def float_tensors(output: Any) -> list[Tensor]:
+    """Those that the inputs reach, if any do. A stored number, such as a version, is no answer."""
+    found = [tensor for tensor in tensors_in(output).values() if tensor.value.is_float]
     if not found:
         raise OnwardError("The model returns no floating-point tensor to take a loss from.")
-    return found
+    data = reached_by_inputs(tensor.value for tensor in found) if len(found) > 1 else set()
+    return [tensor for tensor in found if tensor.value in data] or found
+
+
+def reached_by_inputs(values: Iterable[Value]) -> set[Value]:
+    """The feeds, and those of `values` and their ancestors whose elements depend on a feed."""
+    reached = set(current_trace().feeds.values())
+    for node in ancestors(values):
+        read = node.operands[:1] if node.op == "CastLike" else node.operands
+        if not reached.isdisjoint(read):
+            reached.update(y for y in node.outputs if not y.static)
+    return reached
 
 
 def widened(x: Value) -> Value:

@@ -1,7 +1,8 @@
 """Cross-entropy over classes."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,11 +12,12 @@ from onward.frontend.losses.base import (
     Criterion,
     Decisions,
     Tally,
-    float_outputs,
+    float_tensors,
     tally,
     widened,
     without_ones,
 )
+from onward.frontend.losses.class_axis import likeliest_axis, possible_axes
 from onward.frontend.losses.logits import last_activation
 from onward.frontend.tensor import as_array
 from onward.frontend.tensor.bounds import require_below
@@ -24,6 +26,12 @@ from onward.ir.types import FLOAT32, INT64
 
 IGNORED = -100
 _BINARY = 'For one score and targets of 0 and 1, use the loss "binary_cross_entropy".'
+
+
+class _Rows(NamedTuple):
+    logits: Value  # [rows, classes]
+    target: Value  # labels [rows, 1], or probabilities [rows, classes]
+    applies: Value | None = None  # where only the batch can tell whether this is the class axis
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +56,9 @@ class CrossEntropyLoss(Criterion):
                 raise OnwardError("weight must be a list of one finite number for each class, none negative.")
 
     def _tally(self, output: Any, target: Value) -> Tally:
-        logits, rows = _by_row(output, target)
+        return self._measured(self._of_rows, output, target)
+
+    def _of_rows(self, logits: Value, rows: Value) -> Tally:
         if rows.is_float:
             return self._of_probabilities(logits, rows.astype(logits.dtype))
         classes = logits.shape[1]
@@ -77,7 +87,9 @@ class CrossEntropyLoss(Criterion):
         return -(op.LogSoftmax(logits, axis=1) * wanted).sum(), constant(logits.shape[0], FLOAT32)
 
     def _correct(self, output: Any, target: Value) -> Tally:
-        logits, rows = _by_row(output, target)
+        return self._measured(self._correct_rows, output, target)
+
+    def _correct_rows(self, logits: Value, rows: Value) -> Tally:
         chosen = op.ArgMax(logits, axis=1)
         if rows.is_float:
             return tally(chosen.equal(op.ArgMax(rows, axis=1)))
@@ -85,9 +97,32 @@ class CrossEntropyLoss(Criterion):
         return (chosen.equal(rows) & kept).astype(FLOAT32).sum(), kept.astype(FLOAT32).sum()
 
     def _decisions(self, output: Any, target: Value) -> Decisions:
-        logits, rows = _by_row(output, target)
-        wanted = op.ArgMax(rows, axis=1) if rows.is_float else op.Where(self._kept(rows), rows, -1)
-        return wanted, op.ArgMax(logits, axis=1)
+        wanted, chosen = [], []
+        for logits, rows, applies in self._by_row(output, target):
+            labels = op.ArgMax(rows, axis=1) if rows.is_float else op.Where(self._kept(rows), rows, -1)
+            wanted.append(labels if applies is None else op.Where(applies, labels, -1))
+            chosen.append(op.ArgMax(logits, axis=1))
+        return op.Concat(*wanted, axis=0), op.Concat(*chosen, axis=0)
+
+    def _measured(self, measure: Callable[[Value, Value], Tally], output: Any, target: Value) -> Tally:
+        first, *others = self._by_row(output, target)
+        total, count = measure(first.logits, first.target)
+        for logits, rows, applies in others:
+            other = measure(logits, rows)
+            total, count = op.Where(applies, other[0], total), op.Where(applies, other[1], count)
+        return total, count
+
+    def _by_row(self, output: Any, target: Value) -> list[_Rows]:
+        """One reading, or two for probabilities, which mean axis 1 if it is there that they add up to 1."""
+        scores = float_tensors(output)[0]
+        y, axes = scores.value, _fitting_axes(scores.value, target)
+        if self.weight is not None:
+            axes = [axis for axis in axes if y.shape[axis] == as_array(self.weight).size] or axes
+        axis = likeliest_axis(scores, axes)
+        if axis == axes[0] or not target.is_float:
+            return [_along(axis, y, target)]
+        first, last = (op.Abs(widened(target).sum(each) - 1).mean() for each in axes)
+        return [_along(axes[0], y, target, first < last), _along(axis, y, target, ~(first < last))]
 
     def _kept(self, labels: Value) -> Value:
         return labels >= 0 if self.ignore_index < 0 else ~labels.equal(self.ignore_index)
@@ -103,24 +138,23 @@ class CrossEntropyLoss(Criterion):
         return weight
 
 
-def _by_row(output: Any, target: Value) -> tuple[Value, Value]:
-    """The logits as [rows, classes], and the target as labels [rows, 1] or probabilities [rows, classes]."""
-    y = float_outputs(output)[0]
-    axis = _class_axis(y, target)
+def _along(axis: int, y: Value, target: Value, applies: Value | None = None) -> _Rows:
     last = last_activation(y, "Softmax", "LogSoftmax", "Sigmoid")
     if last and (last.activation.op == "Sigmoid" or last.normalises(axis)):
         y = last.logits()
     shape = (y.size // y.shape[axis], y.shape[axis])
     logits = widened(y).moveaxis(axis, -1).reshape(shape)
+    if applies is not None:  # or infinities could make NaN of the unused reading's gradient
+        logits = op.Where(applies, logits, 0)
     if target.is_float:
-        return logits, target.moveaxis(axis, -1).reshape(shape)
-    return logits, target.astype(INT64).reshape((shape[0], 1))
+        return _Rows(logits, target.moveaxis(axis, -1).reshape(shape), applies)
+    return _Rows(logits, target.astype(INT64).reshape((shape[0], 1)))
 
 
-def _class_axis(y: Value, target: Value) -> int:
-    """Axis 1, or the last one where only that fits the labels."""
+def _fitting_axes(y: Value, target: Value) -> list[int]:
+    """Of axis 1 and the last, those that the target's shape allows to hold the classes."""
     mismatch = f"The target is {target.type} and the model's output is {y.type}."
-    axes = [axis for axis in (1, y.ndim - 1) if 0 < axis < y.ndim and y.shape[axis] > 1]
+    axes = possible_axes(y)
     if not axes:
         raise ShapeError(f"{mismatch} Cross-entropy needs a score for each of two or more classes. {_BINARY}")
     if target.is_float:
@@ -129,12 +163,12 @@ def _class_axis(y: Value, target: Value) -> int:
                 f"{mismatch} Cross-entropy takes integer labels, or probabilities of the output's shape. "
                 'For regression, use the loss "mse".'
             )
-        return axes[0]
-    for axis in axes:
-        if without_ones(y.shape[:axis] + y.shape[axis + 1 :]) == without_ones(target.shape):
-            return axis
+        return axes
+    labels = without_ones(target.shape)
+    if fitting := [axis for axis in axes if without_ones(y.shape[:axis] + y.shape[axis + 1 :]) == labels]:
+        return fitting
     if y.ndim == 2 and target.size == y.shape[0]:
-        return 1
+        return [1]
     one_hot = (
         "Give one-hot rows as floats. " + _BINARY
         if without_ones(target.shape) == without_ones(y.shape)
