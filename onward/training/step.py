@@ -9,6 +9,7 @@ import numpy as np
 from onward import passes
 from onward.errors import OnwardError
 from onward.frontend.compiler import prepared, transformed
+from onward.frontend.imported.model import ImportedModel
 from onward.frontend.inputs import InputTypes, call_traced
 from onward.frontend.losses import Loss, count_correct, decisions, sum_and_count
 from onward.frontend.optim import Optimizer
@@ -107,10 +108,10 @@ class StepTracer:
         found = passes.gradients({total: scale}, list(weights.values()))
         gradients = {parameter: g for parameter, g in zip(weights, found, strict=True) if g is not None}
         if not gradients:
-            raise OnwardError(
-                "The loss depends on no trainable weight. Unfreeze some, and check that the loss is taken "
-                "from a differentiable output."
-            )
+            model = self.state.model
+            cause = model._why_no_gradient() if isinstance(model, ImportedModel) else None
+            advice = "Unfreeze some, and check that the loss is taken from a differentiable output."
+            raise OnwardError(f"The loss depends on no trainable weight. {cause or advice}")
         return gradients
 
     def update(self, trace: Trace, gradients: Mapping[Parameter, Value]) -> None:

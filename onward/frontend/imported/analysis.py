@@ -7,8 +7,10 @@ from typing import Any
 import onnx_ir
 
 from onward.frontend.imported.interface import by_name, host_array, outputs_type, port_of
-from onward.frontend.imported.labels import find_labels
+from onward.frontend.imported.labels import Labels, find_labels, own_labels
+from onward.frontend.imported.metadata import stored_class_names
 from onward.frontend.imported.precision import Precision
+from onward.frontend.imported.randomness import Drop, find_drops, randomness_warning
 from onward.frontend.imported.structure import data_inputs, downstream, inlined, live_nodes
 from onward.frontend.imported.text import TEXT, TextHead, Vocabulary
 from onward.frontend.imported.weights import Weight, find_weights, stored_values
@@ -62,6 +64,11 @@ class Analysis:
         return {name: inputs[name] for name in self.feeds}
 
     @cached_property
+    def classes(self) -> Labels | None:
+        """The labels in the graph, or else the names that a run stored."""
+        return own_labels(self.labels) or stored_class_names(self.original) or self.labels
+
+    @cached_property
     def nodes(self) -> list[onnx_ir.Node]:
         return live_nodes(self.graph)
 
@@ -69,6 +76,15 @@ class Analysis:
     def data(self) -> set[onnx_ir.Value]:
         """The values whose elements depend on the inputs."""
         return downstream(self.nodes, data_inputs(self.graph))
+
+    @cached_property
+    def drops(self) -> dict[onnx_ir.Node, Drop]:
+        return find_drops(self.graph)
+
+    @cached_property
+    def randomness(self) -> str | None:
+        """A warning, if the model is random in inference too."""
+        return randomness_warning(self.nodes, self.drops)
 
     @cached_property
     def labels_as_text(self) -> set[onnx_ir.Value]:

@@ -31,13 +31,20 @@ def set_outputs(graph: onnx_ir.Graph, outputs: Sequence[onnx_ir.Value]) -> None:
     """Also removes the nodes, weights and inputs that are left without use."""
     graph.outputs.clear()
     graph.outputs.extend(outputs)
+    remove_unused(graph)
+
+
+def remove_unused(graph: onnx_ir.Graph, keep: Sequence[onnx_ir.Value] = ()) -> None:
     live = set(live_nodes(graph))
     dead = [node for node in graph.all_nodes() if node not in live]
     for node in dead:
         for position in range(len(node.inputs)):
             node.replace_input_with(position, None)
     graph.remove([node for node in dead if node.graph is graph])
-    unused = {v for v in (*graph.inputs, *graph.initializers.values()) if not v.uses() and v not in outputs}
+    unused = {v for v in (*graph.inputs, *graph.initializers.values()) if not v.uses()} - {
+        *graph.outputs,
+        *keep,
+    }
     kept = [value for value in graph.inputs if value not in unused]
     graph.inputs.clear()
     graph.inputs.extend(kept)

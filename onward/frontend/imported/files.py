@@ -19,6 +19,9 @@ __all__ = ["Source", "read_model"]
 # A path, an onnx.ModelProto or an onnx_graphsurgeon.Graph; the last is not a dependency.
 Source = str | os.PathLike[str] | onnx.ModelProto | Any
 
+# A run's folder holds these, and stands for its model.
+MODEL_FILE, METRICS_FILE, CHECKPOINT_FOLDER = "model.onnx", "metrics.jsonl", "checkpoint"
+
 _MAX_PROTO_BYTES = (1 << 31) - 1
 _FETCH_AGAIN = "Fetch or export it again."
 _CONVERT = "Convert it to ONNX first."
@@ -39,6 +42,8 @@ _FOREIGN = (
 def read_model(source: Source) -> onnx_ir.Model:
     """The model, checked, with its nodes in order and its external data mapped. `source` is not changed."""
     path = Path(source) if isinstance(source, str | os.PathLike) else None
+    if path is not None and any(os.path.exists(path / name) for name in (METRICS_FILE, CHECKPOINT_FOLDER)):  # noqa: PTH110
+        path /= MODEL_FILE
     label = "The model" if path is None else str(path)
     proto = _copy(source) if path is None else _parse(path)
     try:

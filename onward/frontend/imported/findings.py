@@ -10,8 +10,9 @@ from onward.frontend.imported import tables
 from onward.frontend.imported.analysis import Analysis
 from onward.frontend.imported.names import readers_of
 from onward.frontend.imported.sharing import Tied, merged_with
-from onward.frontend.imported.structure import downstream, label_of, some
+from onward.frontend.imported.structure import some
 from onward.frontend.imported.torch_hints import KEEP_EVERYTHING, TorchHints
+from onward.frontend.imported.untrainable import blocked_by_quantization
 from onward.frontend.imported.weights import Weight
 
 _RENAMED = re.compile(r"onnx::\w+|val_\d+|\d+")
@@ -21,10 +22,17 @@ def findings(file: Analysis) -> list[str]:
     parameters = [weight for weight in file.weights if weight.verdict.role == "parameter"]
     torch = TorchHints(file.model)
     by_exporter = [*_merged(parameters), *_copies(parameters)]
-    if torch.exported:
-        by_exporter += [*_folded(file, parameters, torch), *_renamed(parameters)]
+    by_exporter += unlike_the_module(file)
     advice = [KEEP_EVERYTHING] if by_exporter and torch.exported else []
-    return [*by_exporter, *advice, *_filter_banks(file, parameters), *_quantised(file, parameters)]
+    others = filter(None, [blocked_by_quantization(file), file.randomness])
+    return [*by_exporter, *advice, *_filter_banks(file, parameters), *others]
+
+
+def unlike_the_module(file: Analysis) -> list[str]:
+    """Why the weights cannot go back into the PyTorch module that the file was exported from."""
+    parameters = [weight for weight in file.weights if weight.verdict.role == "parameter"]
+    torch = TorchHints(file.model)
+    return [*_folded(file, parameters, torch), *_renamed(parameters)] if torch.exported else []
 
 
 def _merged(parameters: list[Weight]) -> Iterator[str]:
@@ -62,10 +70,13 @@ def _folded(file: Analysis, parameters: list[Weight], torch: TorchHints) -> Iter
     left = sum(node.op_type == "BatchNormalization" for node in file.nodes)
     renamed = (weight for weight in parameters if _RENAMED.fullmatch(weight.name) and weight.stored.ndim > 2)
     fused = sum(any(node.op_type == "Conv" for node in weight.values[0].consumers()) for weight in renamed)
-    if count := listed - left if torch.kinds else fused:
+    # Without its list, the newer one shows by the bias that it adds to a layer.
+    fused += sum(weight.name.endswith(".weight_bias") for weight in parameters)
+    if (count := listed - left if torch.kinds else fused) > 0:
         yield (
-            f"BatchNorm seems to be folded into {abs(count)} of the layers. They train as plain layers, "
-            "without batch statistics, and may need a lower learning rate."
+            f"BatchNorm seems to be folded into {count} of the layers. They train as plain layers, without "
+            "batch statistics, and may need a lower learning rate. Their weights cannot go back into the "
+            "PyTorch module, which would apply BatchNorm a second time."
         )
 
 
@@ -86,14 +97,3 @@ def _filter_banks(file: Analysis, parameters: list[Weight]) -> Iterator[str]:
                     f"{weight.name!r} holds windowed sines and cosines, the fixed filters of a Fourier "
                     f"transform (STFT). To keep them, call `freeze({weight.name!r})` (--freeze)."
                 )
-
-
-def _quantised(file: Analysis, parameters: list[Weight]) -> Iterator[str]:
-    rounding = [node for node in file.nodes if node.op_type in ("DynamicQuantizeLinear", "QuantizeLinear")]
-    trained = (value for weight in parameters if weight.trains for value in weight.values)
-    varying = downstream(file.nodes, trained) if rounding else set()
-    if labels := [label_of(node) for node in rounding if node.inputs[0] in varying]:
-        yield (
-            f"Quantisation stops the gradient ({some(labels)}), so the weights ahead of it learn only "
-            "through other paths, if any. Fine-tune the float model, and quantise it afterwards."
-        )

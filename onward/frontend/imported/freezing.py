@@ -23,7 +23,7 @@ class Freezer:
         ]
 
     def dropouts(self, pattern: str) -> set[str]:
-        nodes = (node for node in self._file.nodes if node.op_type == "Dropout")
+        nodes = (node for node in self._file.nodes if node.op_type == "Dropout" or node in self._file.drops)
         return {label_of(node) for node in nodes if self._matches(names_of_node(node), pattern)}
 
     def set_frozen(self, pattern: str, *, frozen: bool) -> bool:

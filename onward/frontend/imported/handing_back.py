@@ -3,7 +3,9 @@
 import onnx_ir
 
 from onward.frontend.imported.analysis import Analysis
-from onward.frontend.imported.structure import operand
+from onward.frontend.imported.cutting import remove_unused
+from onward.frontend.imported.randomness import find_drops
+from onward.frontend.imported.structure import data_inputs, operand, origin
 from onward.frontend.imported.tensors import Payload, all_graphs, clone, replace_payloads
 
 
@@ -23,7 +25,8 @@ def with_current_weights(file: Analysis) -> onnx_ir.Model:
             metadata_props=dict(payload.metadata_props),
         )
 
-    model = clone(file.original)
+    model = clone(file.model if file.drops else file.original)
+    _remove_drops(model.graph)
     replace_payloads(model, renewed)
     for graph in all_graphs(model):
         for node in list(graph):
@@ -34,10 +37,20 @@ def with_current_weights(file: Analysis) -> onnx_ir.Model:
     return model
 
 
+def _remove_drops(graph: onnx_ir.Graph) -> None:
+    drops = find_drops(graph)
+    for node, drop in drops.items():
+        node.op_type = "Identity"
+        node.resize_inputs(1)
+        node.replace_input_with(0, drop.x)
+    if drops:
+        remove_unused(graph, keep=data_inputs(graph))
+
+
 def _rest_dropout(node: onnx_ir.Node, graph: onnx_ir.Graph) -> None:
     """A switch that the caller feeds is part of the interface, and stays."""
     switch = operand(node, 2)
-    stored = None if switch is None else onnx_ir.convenience.get_const_tensor(switch)
+    stored = None if switch is None else onnx_ir.convenience.get_const_tensor(origin(switch))
     if switch is None or stored is None or not stored.numpy().any():
         return
     node.resize_inputs(2)

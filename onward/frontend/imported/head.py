@@ -9,7 +9,7 @@ from onward.frontend.imported.cutting import set_outputs
 from onward.frontend.imported.editing import Editor
 from onward.frontend.imported.interface import port_of
 from onward.frontend.imported.probing import ROWS, SIZES, probed
-from onward.frontend.imported.structure import data_inputs, made_by, operands
+from onward.frontend.imported.structure import answering_outputs, data_inputs, made_by, operands
 from onward.frontend.nn.init import uniform
 from onward.ir import Array, DType, Shape
 from onward.ir.schema import ELEMENTWISE
@@ -23,8 +23,8 @@ def initial(shape: Shape, fan_in: int, dtype: DType) -> Array:
 
 
 def main_output(graph: onnx_ir.Graph) -> onnx_ir.Value:
-    """The first floating-point output; for a ZipMap, the scores that it is made of."""
-    for value in graph.outputs:
+    """The first floating-point output that the inputs reach; for a ZipMap, the scores that it is made of."""
+    for value in answering_outputs(graph):
         if zip_map := made_by(value, "ZipMap"):
             return operands(zip_map)[0]
         if "float" in port_of(value).dtype:

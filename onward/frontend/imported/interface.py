@@ -1,5 +1,6 @@
 """The inputs and outputs that a file declares, and whether what a caller gives fits them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
@@ -14,6 +15,7 @@ from onward.ir import Array, DType, Shape
 from onward.ir.types import FLOATS
 
 _Given = TypeVar("_Given")
+_CLASSES = re.compile(r"((n|num)_?)?(class(es)?|labels?|tags?|vocab)(_size)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,17 @@ def _type_name(value: onnx_ir.Value) -> str:
     if value.dtype == onnx_ir.DataType.UNDEFINED:
         raise ModelError(f"The tensor {value.name!r} has no element type. Export the model again.")
     return str(onnx.helper.tensor_dtype_to_np_dtype(value.type.dtype))
+
+
+def named_class_axis(output: Port, inputs: Sequence[Port]) -> int | None:
+    """Axis 1 or the last: the one that is named for classes, or whose rival is named like an input's axis."""
+    if output.shape is None or len(output.shape) < 3:
+        return None
+    dims = {axis: output.shape[axis] for axis in (1, len(output.shape) - 1)}
+    positions = {dim for port in inputs for dim in port.shape or () if isinstance(dim, str)}
+    named = [axis for axis, dim in dims.items() if _CLASSES.fullmatch(str(dim))]
+    found = named or [axis for axis, dim in dims.items() if dim not in positions]
+    return found[0] if len(found) == 1 else None
 
 
 class Outputs(tuple[Any, ...]):

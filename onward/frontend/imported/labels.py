@@ -26,6 +26,11 @@ def find_labels(graph: onnx_ir.Graph) -> Labels | None:
     return None
 
 
+def own_labels(labels: Labels | None) -> Labels:
+    """None of them, if they are only the positions 0, 1, 2 and so on."""
+    return () if not labels or labels == tuple(range(len(labels))) else labels
+
+
 def _names_outputs(node: onnx_ir.Node) -> bool:
     """A classifier whose scores only feed another layer does not name the model's classes."""
     return node.op_type == "ZipMap" or bool(node.outputs[0].uses()) or node.outputs[0].is_graph_output()
@@ -56,7 +61,7 @@ def indices_of(target: Array, labels: Labels) -> Array:
     """Class numbers for a target that holds labels. Floats stay, as do numbers for named classes."""
     if target.dtype.kind in "OUS":
         target, known = as_text(target), np.array(labels).astype(str)
-    elif target.dtype.kind in "iu" and isinstance(labels[0], int) and labels != tuple(range(len(labels))):
+    elif target.dtype.kind in "iu" and isinstance(labels[0], int) and own_labels(labels):
         known = np.array(labels)
     else:
         return target

@@ -1,36 +1,50 @@
 """A file as a module."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import onnx_ir
 
-from onward.errors import ModelError, OnwardError
+from onward.errors import ModelError, OnwardError, OnwardWarning
 from onward.frontend.imported.activations import plain_activation
 from onward.frontend.imported.analysis import Analysis
 from onward.frontend.imported.classifier import last_layer, with_replaced_layer
 from onward.frontend.imported.cutting import extract
 from onward.frontend.imported.files import Source, read_model
+from onward.frontend.imported.findings import unlike_the_module
 from onward.frontend.imported.freezing import Freezer
 from onward.frontend.imported.handing_back import with_current_weights
 from onward.frontend.imported.head import with_added_head
 from onward.frontend.imported.independence import rebatcher_for
-from onward.frontend.imported.interface import by_name, changed_batch, check_castable, port_of
+from onward.frontend.imported.interface import (
+    by_name,
+    changed_batch,
+    check_castable,
+    named_class_axis,
+    port_of,
+)
 from onward.frontend.imported.labels import Labels, indices_of
 from onward.frontend.imported.lora import LowRank, adapt
+from onward.frontend.imported.metadata import forget_task
 from onward.frontend.imported.obstacles import unknown_ops
 from onward.frontend.imported.probing import declare_outputs
+from onward.frontend.imported.quantization import is_quantized
 from onward.frontend.imported.rebatch import Rebatcher
 from onward.frontend.imported.replay import Replay
 from onward.frontend.imported.sharing import Tied, loosen, merged_with, tie, with_copies, with_own_statistics
+from onward.frontend.imported.tables import is_vector
+from onward.frontend.imported.torch_hints import KEEP_EVERYTHING
+from onward.frontend.imported.untrainable import QUANTIZED, blocked_by_quantization, why_untrainable
 from onward.frontend.imported.uses import Uses
 from onward.frontend.imported.weights import Weight
 from onward.frontend.inputs import Inputs
+from onward.frontend.losses.class_axis import Scores
 from onward.frontend.nn.module import Module, Saved, listed
 from onward.frontend.state import State
 from onward.frontend.tensor import Tensor, as_array, as_value
-from onward.frontend.trace import active_trace
+from onward.frontend.trace import active_trace, current_trace
 from onward.ir import Array, Value
 from onward.ir.garbage import collecting_rarely
 
@@ -39,7 +53,7 @@ __all__ = ["ImportedModel", "load"]
 
 @collecting_rarely()
 def load(source: Source, *, outputs: str | Sequence[str] | None = None) -> "ImportedModel":
-    """A path, a ModelProto or a graphsurgeon Graph as a module. `outputs` cuts the graph at named tensors."""
+    """A file, a run's folder, a ModelProto or a graphsurgeon Graph as a module. `outputs` cuts the graph."""
     model = ImportedModel(source, outputs)
     if unknown := unknown_ops(model._file):
         raise ModelError(" ".join(unknown))
@@ -54,6 +68,7 @@ class ImportedModel(Module):
         self._was_cut = outputs is not None
         if outputs is not None:
             model = extract(model, [outputs] if isinstance(outputs, str) else list(outputs))
+            forget_task(model, None)
         self._file = Analysis(with_own_statistics(model))
         if self._was_cut:
             declare_outputs(self._file)
@@ -70,7 +85,7 @@ class ImportedModel(Module):
     @property
     def classes(self) -> Labels | None:
         """The labels that the file gives its classes, in the order of the scores. Targets may use them."""
-        return self._file.labels
+        return self._file.classes
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         file = self._file
@@ -79,8 +94,13 @@ class ImportedModel(Module):
             passed = dict(passed[0])
         given = by_name(list(file.feeds), passed)
         inputs = {file.feeds[name]: self._typed(name, as_value(item)) for name, item in given.items()}
+        if not current_trace().training:
+            self._warn_if_random()
         results = Replay(file, inputs, self._resting, self._rebatcher(inputs)).run()
-        tensors = [Tensor(plain_activation(value)) for value in results]
+        tensors = [
+            Scores(y, named_class_axis(port, file.inputs)) if y.ndim > 2 else Tensor(y)
+            for y, port in zip(map(plain_activation, results), file.outputs, strict=True)
+        ]
         return tensors[0] if len(tensors) == 1 else file.several_outputs(tensors)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -93,6 +113,12 @@ class ImportedModel(Module):
         ]
         return decoded[0] if len(decoded) == 1 else file.several_outputs(decoded)
 
+    def state_dict(self) -> dict[str, Array]:
+        """Warns if the names suggest a PyTorch module into which the weights do not fit."""
+        if reasons := unlike_the_module(self._file):
+            warnings.warn(" ".join([*reasons, KEEP_EVERYTHING]), OnwardWarning, stacklevel=2)
+        return super().state_dict()
+
     def new_head(self, classes: int, *, replace: bool | None = None) -> Self:
         """Replaces the last linear layer or 1x1 convolution, or else pools the output and adds a layer.
 
@@ -102,7 +128,9 @@ class ImportedModel(Module):
         old = self._file
         if replace is None:
             replace = not self._was_cut and last_layer(old.graph) is not None
-        self._change((with_replaced_layer if replace else with_added_head)(old, int(classes)))
+        model = (with_replaced_layer if replace else with_added_head)(old, int(classes))
+        forget_task(model, int(classes))
+        self._change(model)
         known = {id(weight.payload) for weight in old.weights}
         self._new_head = frozenset(
             w.name for w in self._file.weights if w.trains and id(w.payload) not in known
@@ -121,6 +149,8 @@ class ImportedModel(Module):
         free = [w for w in freezer.weights(pattern) if w.trains and id(w.holder) not in tied]
         chosen = [weight for weight in free if weight.name not in self._new_head]
         trained = adapt(chosen, Uses(self._file.graph), int(rank), 1 if alpha is None else alpha / rank)
+        if not trained and is_quantized(self._file.nodes) and all(is_vector(w.stored) for w in chosen):
+            raise OnwardError(f"No layer can take adapters. {QUANTIZED}")
         if not trained:
             raise OnwardError(
                 f"No trainable linear, convolution or recurrent layer matches {pattern!r} and is wider than "
@@ -166,6 +196,13 @@ class ImportedModel(Module):
         self._file = self._file  # any assignment outdates what was compiled
         return self
 
+    def _warn_if_random(self) -> None:
+        if self._file.randomness:
+            warnings.warn(self._file.randomness, OnwardWarning, stacklevel=1)
+
+    def _why_no_gradient(self) -> str | None:
+        return why_untrainable(self._file) or blocked_by_quantization(self._file)
+
     def _parameter(self, name: str) -> Weight:
         parameters = {
             weight.name: weight for weight in self._file.weights if weight.verdict.role == "parameter"
@@ -209,6 +246,7 @@ class ImportedModel(Module):
         return found or bool(dropouts) or pattern == "*"
 
     def _as_file(self) -> onnx_ir.Model:
+        self._warn_if_random()
         return with_current_weights(self._file)
 
     def _input_names(self) -> list[str]:
@@ -219,7 +257,7 @@ class ImportedModel(Module):
 
     def _takes_raw_data(self) -> bool:
         imputes = any(node.op_type in ("Imputer", "IsNaN") for node in self._file.nodes)
-        named = self.classes is not None and isinstance(self.classes[0], str)
+        named = self._file.labels is not None and isinstance(self._file.labels[0], str)
         return imputes or named or bool(self._file.text_head.outputs)
 
     def _host_target(self, target: Any) -> Array:

@@ -1,5 +1,6 @@
 """Everything that stands between a file and a training step, found in one go."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -10,6 +11,7 @@ from onward import passes
 from onward.errors import OnwardError, ShapeError
 from onward.frontend.imported.analysis import Analysis
 from onward.frontend.imported.probing import Probe, probes
+from onward.frontend.imported.quantization import is_quantized
 from onward.frontend.imported.structure import (
     downstream,
     label_of,
@@ -19,6 +21,7 @@ from onward.frontend.imported.structure import (
     some,
     subgraphs,
 )
+from onward.frontend.imported.untrainable import blocked_by_quantization, why_untrainable
 from onward.frontend.state import Parameter
 from onward.ir import Graph, Value, placeholder
 from onward.ir.reading.reader import IMPORTERS
@@ -26,6 +29,7 @@ from onward.ir.schema import schema_of
 from onward.passes.autodiff.engine import active_nodes
 from onward.passes.autodiff.registry import is_differentiable
 
+_QUANTIZED_OP = re.compile(r"\.Q[A-Z]|Quant|Integer|NBits|Bnb4")
 _CUT = "cut the model before it with `outputs=` (--cut)"
 
 
@@ -38,6 +42,8 @@ def unknown_ops(file: Analysis) -> list[str]:
     if not unknown:
         return []
     ops = ", ".join(f"{op} ({some(labels)})" for op, labels in unknown.items())
+    if is_quantized(file.nodes) and all(_QUANTIZED_OP.search(op) for op in unknown):
+        return [f"The model has unknown ops: {ops}. Quantisation made them, so use the float model."]
     return [f"The model has unknown ops: {ops}. Replace each, or {_CUT}."]
 
 
@@ -48,10 +54,8 @@ class Trial:
         self._file = file
         self.obstacles = unknown_ops(file)
         self.warnings: list[str] = []
-        if not any(weight.trains and weight.verdict.role == "parameter" for weight in file.weights):
-            self.obstacles.append(
-                "No weight is trainable. Unfreeze some; a quantised model or a tree ensemble has none."
-            )
+        if cause := why_untrainable(file):
+            self.obstacles.append(cause)
         probe, errors = self._best_probe()
         self._report(errors, probed=probe is not None)
         traced = probe.replay.values if probe else {}
@@ -131,8 +135,9 @@ class Trial:
     def _report_idle(self, idle: set[int], trainable: int) -> None:
         if trainable and len(idle) == trainable:
             self.obstacles.append(
-                "No floating-point output has a gradient for any trainable weight. Choose the scores as the "
-                "output with `outputs=` (--cut)."
+                blocked_by_quantization(self._file)
+                or "No floating-point output has a gradient for any trainable weight. Choose the scores "
+                "as the output with `outputs=` (--cut)."
             )
         elif names := [weight.name for weight in self._file.weights if id(weight.holder) in idle]:
             self.warnings.append(f"No gradient reaches {some(names)}, so training leaves them as they are.")

@@ -10,6 +10,7 @@ from onward.errors import ModelError, UnsupportedError
 from onward.frontend.imported.analysis import Analysis
 from onward.frontend.imported.body_state import effects_of
 from onward.frontend.imported.lora import LowRank, factored
+from onward.frontend.imported.randomness import Drop
 from onward.frontend.imported.structure import label_of
 from onward.frontend.imported.torch_hints import is_detach, padding_index
 from onward.frontend.imported.validation import MAX_ELEMENTS
@@ -35,7 +36,7 @@ class Replay:
         resting: Container[str] = (),
         rebatch: Importer | None = None,
     ) -> None:
-        """`resting` holds the labels of the Dropout nodes that are frozen."""
+        """`resting` holds the labels of the dropout nodes that are frozen."""
         self._file, self._resting, self._rebatch = file, resting, rebatch
         self._trace = current_trace()
         self._states: dict[Value, State] = {}
@@ -79,6 +80,8 @@ class Replay:
         if source.node.domain == "ai.onnx.ml" or source.op == "Constant":
             self._file.vocabulary.encode_attributes(source)
             source.attrs.update(self._attributes.get(source.node, {}))
+        if source.node in self._file.drops:
+            return self._drop(source, self._file.drops[source.node])
         if self._rebatch and (outputs := self._rebatch(source)) is not None:
             return outputs
         match source.op:
@@ -86,6 +89,8 @@ class Replay:
                 return _detached(source.operand(0)) if is_detach(source.node) else source.operand(0)
             case "Gather" if (padding := padding_index(source.node)) is not None:
                 return _embedding(source.operand(0), source.operand(1), padding)
+            case "DynamicQuantizeLinear":  # or its scale would hand a gradient to the extreme elements alone
+                source.inputs[0] = _detached(source.operand(0))
             case "Cast":
                 return self._needless_cast(source)
             case "BatchNormalization":
@@ -141,6 +146,15 @@ class Replay:
         scales = dropout(Tensor(full(x.type, 1)), ratio).value
         kept = scales > 0 if ratio else full(TensorType(BOOL, x.shape), True)
         return [x * scales, kept if source.opset >= 10 else kept.astype(x.dtype)]
+
+    def _drop(self, source: SourceNode, drop: Drop) -> Value:
+        """Draws as Dropout does, so that the seed decides and each row of any batch has its own draw."""
+        x, shape = self.values[drop.x], self.values[drop.mask].shape
+        if not self._trace.training or label_of(source.node) in self._resting:
+            return x
+        if self._rebatch and len(shape) == x.ndim:
+            shape = (x.shape[0], *shape[1:])
+        return x * dropout(Tensor(full(TensorType(x.dtype, shape), 1)), 1 - drop.keep).value
 
 
 def _detached(x: Value) -> Value:

@@ -102,6 +102,12 @@ def downstream(nodes: Iterable[onnx_ir.Node], sources: Iterable[onnx_ir.Value]) 
     return reached
 
 
+def answering_outputs(graph: onnx_ir.Graph) -> list[onnx_ir.Value]:
+    """The outputs, with those last that no input reaches, such as a stored version number."""
+    data = downstream(live_nodes(graph), data_inputs(graph))
+    return sorted(graph.outputs, key=lambda value: value not in data)
+
+
 def tensor_names(graph: onnx_ir.Graph) -> set[str]:
     graphs = (graph, *graph.subgraphs())
     values = (value for g in graphs for node in g for value in node.outputs)

@@ -12,10 +12,14 @@ from onward.errors import ShapeError
 from onward.frontend.cache import CompiledCache
 from onward.frontend.compiler import Compiled, prepared
 from onward.frontend.eager import EagerTrace, Kernels
+from onward.frontend.imported.metadata import stored_class_count
+from onward.frontend.imported.model import ImportedModel
 from onward.frontend.inputs import InputTypes, call_traced, inputs_of, types_of
-from onward.frontend.losses.base import float_outputs
+from onward.frontend.losses.base import float_tensors
+from onward.frontend.losses.class_axis import likeliest_axis, possible_axes
 from onward.frontend.losses.logits import last_activation
 from onward.frontend.nn.module import Module
+from onward.frontend.tensor import Tensor
 from onward.frontend.trace import NeedsDataError, Trace, unused_name
 from onward.ir import Array, Value, op
 from onward.ir.types import FLOAT32
@@ -50,13 +54,14 @@ def run_model(
     threads: int | None,
     target: str | None,
 ) -> Iterator[Array]:
-    """The first floating-point output, batch by batch. Classes and decisions come as probabilities."""
+    """The output that a loss reads, batch by batch. Decisions, and classes on axis 1, are probabilities."""
     place = find_device(device), count_threads(threads)
     choice = TargetChoice(target, *place, graph=True)
+    classes = stored_class_count(model._file.original) if isinstance(model, ImportedModel) else None
 
     def traced(types: InputTypes, trace: Trace) -> Value:
-        output = float_outputs(call_traced(model, types, trace))[0].astype(FLOAT32)
-        return output if answer == "values" else _probabilities(output, answer)
+        scores = float_tensors(call_traced(model, types, trace))[0]
+        return scores.value.astype(FLOAT32) if answer == "values" else _probabilities(scores, answer, classes)
 
     def op_by_op(types: InputTypes, kernels: Kernels, arrays: Sequence[Array]) -> dict[str, Array]:
         with EagerTrace(arrays, kernels).active() as trace:
@@ -84,8 +89,9 @@ def run_model(
         yield output
 
 
-def _probabilities(output: Value, answer: Answer) -> Value:
+def _probabilities(scores: Tensor, answer: Answer, classes: int | None) -> Value:
     """From the logits, as the loss reads them. One logit stands for the second of two classes."""
+    output = scores.value.astype(FLOAT32)
     last = last_activation(output, "Softmax", "LogSoftmax", "Sigmoid")
     logits = last.logits().astype(FLOAT32) if last else output
     if logits.size == logits.shape[0]:
@@ -94,8 +100,17 @@ def _probabilities(output: Value, answer: Answer) -> Value:
     if answer == "decisions" and not (last and last.activation.op != "Sigmoid"):
         return op.Sigmoid(logits)
     if logits.size == logits.shape[0] * logits.shape[-1]:
-        logits = logits.reshape((logits.shape[0], -1))
-    return op.Softmax(logits, axis=1)
+        return op.Softmax(logits.reshape((logits.shape[0], -1)), axis=1)
+    axis = _class_axis(scores, classes)
+    probabilities = op.Softmax(logits, axis=axis)
+    return probabilities.moveaxis(axis, 1) if answer == "classes" else probabilities
+
+
+def _class_axis(scores: Tensor, classes: int | None) -> int:
+    """There is no target to go by, but a run has stored how many classes its data had."""
+    axes = possible_axes(scores.value) or [1]
+    wide_enough = [axis for axis in axes if scores.shape[axis] >= (classes or 0)] or axes
+    return likeliest_axis(scores, wide_enough, classes)
 
 
 def as_table(

@@ -10,8 +10,10 @@ from onward.data import DataInfo, Samples
 from onward.data.request import Needs
 from onward.data.tokenizer import IDS, MASK, TYPES
 from onward.errors import DataError
-from onward.frontend.imported.labels import Labels
+from onward.frontend.imported.interface import port_of
+from onward.frontend.imported.labels import Labels, own_labels
 from onward.frontend.imported.model import ImportedModel
+from onward.frontend.imported.structure import answering_outputs
 from onward.frontend.nn.module import Module
 from onward.ir import Array
 from onward.training.jobs.interface import Declared
@@ -42,8 +44,8 @@ def needs_of(model: ImportedModel) -> Needs:
 
 
 def output_width(model: Module) -> int | None:
-    """How many numbers a row of a file's first floating-point output has, if the file says so."""
-    ports = model._file.outputs if isinstance(model, ImportedModel) else []
+    """How many numbers a row of the output that a loss reads has, if the file says so."""
+    ports = map(port_of, answering_outputs(model._file.graph)) if isinstance(model, ImportedModel) else []
     shape = next((port.shape for port in ports if "float" in port.dtype), None)
     if not shape or not all(isinstance(size, int) for size in shape[1:]):
         return None
@@ -70,9 +72,8 @@ def in_models_terms(samples: Samples, model: Module, info: DataInfo | None) -> S
 
 
 def _own_labels(model: Module) -> Labels:
-    """Those that a file gives its classes, unless they are 0, 1, 2 and so on."""
-    labels = (model.classes if isinstance(model, ImportedModel) else None) or ()
-    return () if labels == tuple(range(len(labels))) else labels
+    """Those in a file's graph. The names that a run stored come with its description of the data."""
+    return own_labels(model._file.labels) if isinstance(model, ImportedModel) else ()
 
 
 def _fills_nan(node: onnx_ir.Node) -> bool:

@@ -4,6 +4,7 @@ import copy
 import warnings
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -41,6 +42,7 @@ def export(net, path, rows, flags):
     return path
 
 
+@pytest.mark.filterwarnings("error::onward.OnwardWarning")
 @pytest.mark.parametrize("exporter", KEEP_EVERYTHING)
 def test_with_the_flags_training_follows_pytorch(tmp_path, exporter):
     net = Net().train()
@@ -59,6 +61,16 @@ def test_with_the_flags_training_follows_pytorch(tmp_path, exporter):
     close(run(exported(model, tmp_path), X[:2])[0], net.eval()(torch.from_numpy(X[:2])).detach())
 
 
+def test_folding_shows_without_the_exporters_notes_and_with_every_name_kept(tmp_path):
+    stem = Net().stem
+    stem(torch.from_numpy(X))  # moves the statistics
+    file = onnx.load(export(stem.eval(), tmp_path / "net.onnx", 1, {}))
+    file.graph.ClearField("metadata_props")
+    with pytest.warns(onward.OnwardWarning, match="would apply BatchNorm a second time"):
+        assert "0.weight" in onward.load(file).state_dict()
+
+
+@pytest.mark.filterwarnings("ignore::onward.OnwardWarning")
 @pytest.mark.parametrize("exporter", DEFAULTS)
 def test_with_default_flags_it_trains_as_the_file_says(tmp_path, exporter):
     net = Net().eval()
@@ -76,7 +88,8 @@ def test_with_default_flags_it_trains_as_the_file_says(tmp_path, exporter):
         "do_constant_folding",
     ):
         assert any(words in warning for warning in report.warnings)
-    assert "encoder.norm2.weight" not in model.state_dict()
+    with pytest.warns(onward.OnwardWarning, match="cannot go back into the PyTorch module.*a second time"):
+        assert "encoder.norm2.weight" not in model.state_dict()
 
     close(model.untie()(X), expected)
     assert not any("untie" in warning for warning in onward.inspect(model).warnings)

@@ -1,0 +1,39 @@
+"""What a run has stored in a file's metadata about the model's answers."""
+
+import json
+from typing import Any
+
+import onnx_ir
+
+# The description of the data, and the loss with the preparation of the input. Both are JSON objects.
+DATA_INFO_KEY, TRAINING_KEY = "onward.data", "onward.training"
+
+
+def stored_class_names(model: onnx_ir.Model) -> tuple[str, ...] | None:
+    names = _fields(model, DATA_INFO_KEY).get("class_names")
+    return tuple(map(str, names)) if names and isinstance(names, list) else None
+
+
+def stored_class_count(model: onnx_ir.Model) -> int | None:
+    count = _fields(model, DATA_INFO_KEY).get("classes")
+    return count if isinstance(count, int) else None
+
+
+def forget_task(model: onnx_ir.Model, classes: int | None) -> None:
+    """After a cut or a new head, only what concerns the input still holds."""
+    if data := _fields(model, DATA_INFO_KEY):
+        if isinstance(data.get("table"), dict):
+            data["table"]["labels"] = []
+        data |= {"classes": classes, "class_names": None, "multi_label": False}
+        model.metadata_props[DATA_INFO_KEY] = json.dumps(data)
+    if training := _fields(model, TRAINING_KEY):
+        model.metadata_props[TRAINING_KEY] = json.dumps(training | {"loss": None, "loss_options": {}})
+
+
+def _fields(model: onnx_ir.Model, key: str) -> dict[str, Any]:
+    """Empty if damaged: the graph is of use without them, and the commands that need them say so."""
+    try:
+        fields = json.loads(model.metadata_props.get(key, "{}"))
+    except (RecursionError, ValueError):
+        return {}
+    return fields if isinstance(fields, dict) else {}
