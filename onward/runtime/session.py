@@ -1,8 +1,11 @@
 """Opening an ONNX Runtime session for a graph."""
 
+import ctypes
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from weakref import WeakSet
 
 import numpy as np
 import onnx
@@ -15,6 +18,7 @@ from onward.runtime.native import prepare_session
 
 # Larger literals are handed over beside the model: that saves copies, and protobuf stops at 2 GB.
 _INLINE_BYTES = 1 << 22
+_open: WeakSet[onnxruntime.InferenceSession] = WeakSet()
 
 
 def session_for(
@@ -44,12 +48,26 @@ def session_for(
     if large:
         options.add_external_initializers(list(large), list(large.values()))
     opener = profiler.open_session if profiler else open_session
+    session = None
     if optimize:
         # ORT's optimiser breaks some valid graphs: it fuses away a scaled value that is also an output.
         with suppress(onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument):
-            return opener(model, options, providers)
+            session = opener(model, options, providers)
+    if session is None:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return opener(model, options, providers)
+        session = opener(model, options, providers)
+    _open.add(session)
+    return session
+
+
+def _keep_inherited_sessions() -> None:
+    """In a forked child they still run, but closing one would wait for ever for the parent's threads."""
+    for session in _open:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_inherited_sessions)
 
 
 @cache

@@ -181,7 +181,13 @@ static const CustomOp kernel_op = {
     .KernelComputeV2 = compute,
 };
 
-__attribute__((constructor)) static void start(void) { pthread_key_create(&scratch_key, free); }
+/* A forked child would wait for ever for its parent's team, so that ends first. Both start a new one. */
+static void end_team(void) { omp_pause_resource_all(omp_pause_soft); }
+
+__attribute__((constructor)) static void start(void) {
+    pthread_key_create(&scratch_key, free);
+    pthread_atfork(end_team, NULL, NULL);
+}
 
 /* Python's lock lets one thread in at a time. All sessions share the domain, which is never freed. */
 EXPORT Status RegisterCustomOps(void *options, const ApiBase *base) {
