@@ -15,6 +15,7 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 
 from onward.runtime.cores import allowed_cores
+from onward.runtime.native.cache_folder import OWN_FILE, is_private, private_folder
 from onward.runtime.native.toolchain import (
     SOURCES,
     NativeUnavailable,
@@ -24,7 +25,6 @@ from onward.runtime.native.toolchain import (
 )
 
 _KEPT_SECONDS = 30 * 24 * 3600
-_OWN_FILE = re.compile(r"(?P<key>[0-9a-f]{32})\.(c|so|lock|\d+\.partial)")
 
 
 class Unit(NamedTuple):
@@ -39,16 +39,10 @@ class _Job(NamedTuple):
     library: Path
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("ONWARD_KERNEL_CACHE"):
-        return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "onward" / "kernels"
-
-
 def build(units: Iterable[Unit]) -> dict[Unit, Path]:
     """The library of each unit. Processes that start together share the work."""
     try:
-        folder = _private_folder()
+        folder = private_folder()
         jobs = {unit: _job(unit, folder) for unit in units}
         for job in jobs.values():
             with suppress(OSError):  # it is new, or the folder is read-only
@@ -67,20 +61,11 @@ def build(units: Iterable[Unit]) -> dict[Unit, Path]:
     return {unit: job.library for unit, job in jobs.items()}
 
 
-def _private_folder() -> Path:
-    folder = cache_folder()
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = folder.stat()
-    if status.st_uid != os.getuid() or status.st_mode & 0o002:  # what lies there will be run
-        raise PermissionError(f"other users can write to {folder}")
-    return folder
-
-
 def _evict(folder: Path) -> None:
     """Deletes the files of kernels that have long been unused, and no others: a user may name any folder."""
     by_key = defaultdict(list)
     for path in folder.iterdir():
-        if own := _OWN_FILE.fullmatch(path.name):
+        if own := OWN_FILE.fullmatch(path.name):
             by_key[own["key"]].append(path)
     for paths in by_key.values():
         with suppress(OSError):  # another process was first
@@ -112,14 +97,14 @@ def _header(name: str) -> str:
     return text + _included_by(text)
 
 
-def _sealed(content: bytes) -> bytes:
-    """The loader ignores what follows a library, but would crash on one that a power cut has damaged."""
-    return content + hashlib.sha256(content).digest()
+def _sealed(content: bytes, library: Path) -> bytes:
+    """The loader ignores what follows a library, but would crash on one that was damaged or renamed."""
+    return content + hashlib.sha256(library.name.encode() + content).digest()
 
 
 def _is_whole(library: Path) -> bool:
-    content = library.read_bytes() if library.exists() else b""
-    return content == _sealed(content[: -hashlib.sha256().digest_size])
+    content = library.read_bytes() if library.exists() and is_private(library) else b""
+    return content == _sealed(content[: -hashlib.sha256().digest_size], library)
 
 
 def _compile(job: _Job, *, wait: bool) -> None:
@@ -136,7 +121,8 @@ def _write(job: _Job) -> None:
     try:
         job.library.with_suffix(".c").write_text(job.source)
         run_compiler([*job.command, "-o", str(partial)], job.source)
-        partial.write_bytes(_sealed(partial.read_bytes()))
+        partial.write_bytes(_sealed(partial.read_bytes(), job.library))
+        partial.chmod(0o700)
         partial.replace(job.library)
     finally:
         partial.unlink(missing_ok=True)

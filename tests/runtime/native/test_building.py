@@ -69,6 +69,40 @@ def test_a_cache_that_others_can_write_is_refused(compiles, tmp_path):
         build(UNITS)
 
 
+def test_a_cache_that_the_group_can_write_is_made_private_and_not_believed(compiles, tmp_path):
+    first, second, third = build(UNITS[:3]).values()
+    cache, victim = first.parent, tmp_path / "victim"
+    cache.chmod(0o775)
+    second.replace(first)
+    third.chmod(0o775)
+    victim.write_text("mine")
+    first.with_suffix(".c").unlink()
+    first.with_suffix(".c").symlink_to(victim)
+    assert [ctypes.CDLL(str(path)).number() for path in build(UNITS[:3]).values()] == [0, 1, 2]
+    assert (cache.stat().st_mode & 0o777, compiles(), victim.read_text()) == (0o700, 6, "mine")
+
+
+@pytest.mark.parametrize("below", ["kernels", "further/kernels"])
+def test_a_cache_that_others_can_swap_is_refused(tmp_path, monkeypatch, below):
+    (shared := tmp_path / "shared").mkdir()
+    (tmp_path / "link").symlink_to(shared)
+    monkeypatch.setenv("ONWARD_KERNEL_CACHE", str(tmp_path / "link" / below))
+    shared.chmod(0o777)
+    with pytest.raises(NativeUnavailable, match=r"other users can write to .*shared$"):
+        build([])
+    shared.chmod(0o1777)
+    assert build([]) == {}
+
+
+def test_the_default_folders_are_made_private(tmp_path, monkeypatch):
+    monkeypatch.delenv("ONWARD_KERNEL_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "onward").mkdir()
+    (tmp_path / "onward").chmod(0o775)
+    build([])
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("onward", "onward/kernels")] == [0o700] * 2
+
+
 @pytest.mark.parametrize("runtime", ["OMP", "TBB"])
 def test_a_named_onednn_comes_first_if_it_runs_on_openmp(tmp_path, monkeypatch, runtime):
     library, config = tmp_path / "lib/libdnnl.so.3", tmp_path / "include/oneapi/dnnl/dnnl_config.h"
