@@ -11,11 +11,13 @@ from typing import Any, Protocol
 from onward.errors import OnwardError
 from onward.ir import Array
 from onward.ir.collectives import Collective
-from onward.launched import claim_rank, launched_size
+from onward.launched import INDEPENDENT_VARIABLE, claim_rank, launched_size
+from onward.runtime.mpi_library import choose_mpi_library
 from onward.runtime.variable import Variable
 
 TIMEOUT_VARIABLE = "ONWARD_TIMEOUT"
 NEEDS_MPI = "Install MPI support with `pip install 'onward[mpi]'`."
+_TO_STAY_APART = f"If the tasks are meant to be independent, set {INDEPENDENT_VARIABLE}=1."
 
 
 class Transfer(Protocol):
@@ -82,12 +84,13 @@ def current_world() -> World:
     if launched == 1:
         return World()
     claim_rank()
+    choose_mpi_library()
     try:
         _wait_for_all_ranks_to_start(stall_timeout())
     except (ImportError, RuntimeError) as error:
         raise OnwardError(
             f"This is one of {launched} ranks, but mpi4py cannot be loaded, so each would train alone: "
-            f"{str(error).splitlines()[0]}. {NEEDS_MPI}"
+            f"{str(error).splitlines()[0]}. {NEEDS_MPI} {_TO_STAY_APART}"
         ) from None
     from onward.runtime.mpi import MpiWorld
 
@@ -95,7 +98,8 @@ def current_world() -> World:
     if world.world_size != launched:
         raise OnwardError(
             f"The launcher started {launched} ranks, but MPI connects {world.world_size}. Use the mpiexec of "
-            "the MPI that mpi4py loads, or `srun --mpi=pmi2`. To use a site's own MPI, uninstall `mpich`."
+            "the MPI that mpi4py loads, or `srun --mpi=pmi2`. To use a site's own MPI, uninstall `mpich`. "
+            + _TO_STAY_APART
         )
     return world
 
