@@ -1,10 +1,20 @@
 """The errors that a user can cause, and the warning that Onward raises."""
 
+import re
+
 __all__ = ["DataError", "ModelError", "OnwardError", "OnwardWarning", "ShapeError", "UnsupportedError"]
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, which a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 class OnwardError(Exception):
     """A user's mistake. The message names the cause and the way out."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class ShapeError(OnwardError):
@@ -29,3 +39,6 @@ class UnsupportedError(OnwardError):
 
 class OnwardWarning(UserWarning):
     """Something that works, but perhaps not as the user meant."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())

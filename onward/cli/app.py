@@ -55,6 +55,17 @@ def _root(
     """Train ONNX models. Start with: onward train cnn digits"""
 
 
+def _run(arguments: Sequence[str] | None) -> None:
+    try:
+        app(arguments, prog_name="onward")
+    except Exception as error:
+        from onward.runtime.memory import as_out_of_memory
+
+        if explained := as_out_of_memory(error):
+            raise explained from None
+        raise
+
+
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Exits with 0 when done, 2 for the user's mistake, 128 plus its number after a signal, and else 1."""
     ranks.command_line.set(list(sys.argv[1:] if arguments is None else arguments))
@@ -64,7 +75,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         warnings.simplefilter("default", OnwardWarning)
         warnings.showwarning = ranks.show_warning
         try:
-            app(arguments, prog_name="onward")
+            _run(arguments)
         except OnwardError as error:
             ranks.show_error(str(error), 2)
             sys.exit(2)

@@ -1,10 +1,9 @@
 """The command line under several ranks."""
 
-import sys
 from contextlib import suppress
 from contextvars import ContextVar
 
-from onward.errors import OnwardError
+from onward.errors import OnwardError, printable
 
 # What the command was called with, to start the workers alike.
 command_line: ContextVar[list[str]] = ContextVar("command_line")
@@ -23,11 +22,17 @@ def show_error(message: str, code: int) -> None:
     world = World()
     with suppress(OnwardError):  # the error may be that there is no MPI
         world = current_world()
-    world.report_failure(message, code, lambda text: print(f"error: {text}", file=sys.stderr))
+    world.report_failure(message, code, lambda text: _say(f"error: {text}"))
 
 
 def show_warning(message: Warning | str, *_: object, **__: object) -> None:
     from onward.runtime import current_world
 
     if current_world().global_rank == 0:
-        print(f"warning: {message}", file=sys.stderr)
+        _say(f"warning: {message}")
+
+
+def _say(line: str) -> None:
+    from onward.training.display import plain_console
+
+    plain_console(stderr=True).print(printable(line))

@@ -1,6 +1,6 @@
 """What a run shows: a live bar on a terminal, and plain lines elsewhere."""
 
-import re
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from onward.errors import printable as printable
 from onward.training.progress import Metrics
 from onward.training.score import Score
 
@@ -15,14 +16,15 @@ from onward.training.score import Score
 _BAR_SECONDS, _LINE_SECONDS = 0.2, 30
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that has seen enough, as `head` has, is no reason to lose a run."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def plain_console(*, stderr: bool = False, quiet: bool = False) -> Console:
     """Prints text as it is: names and labels are the user's, and may look like markup."""
-    return Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, which a terminal would obey."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
+    return _Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 class Display:
@@ -34,7 +36,7 @@ class Display:
         self._due = 0.0
 
     def say(self, line: str) -> None:
-        self._console.print(line)
+        self._console.print(printable(line))
 
     @contextmanager
     def epoch(self, number: int, place: int) -> Iterator[None]:
