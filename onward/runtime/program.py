@@ -9,8 +9,10 @@ import onnx
 
 from onward.errors import DataError
 from onward.ir import Array, Graph, TensorType, Value
+from onward.ir.bodies import nested_nodes
 from onward.ir.collectives import Collective
 from onward.ir.graph import NEXT
+from onward.ir.interruptible import run_interruptibly
 from onward.ir.ort import onnxruntime
 from onward.runtime import locking, scratch
 from onward.runtime.device import CPU, Device
@@ -98,7 +100,10 @@ class Program:
 
     def _call(self, graph: Graph, *, optimize: bool, spin: bool) -> Call:
         session = session_for(graph, self._threads, optimize=optimize, spin=spin and self._alone)
-        return partial(session.run_with_iobinding, self._bind(session, graph))
+        run = partial(session.run_with_iobinding, self._bind(session, graph))
+        if any(node.op == "Loop" for node in nested_nodes(graph)):
+            return partial(run_interruptibly, run, onnxruntime.RunOptions())
+        return run
 
     def _address(self, variable: Variable) -> int:
         return variable.host.ctypes.data
