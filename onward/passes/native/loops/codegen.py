@@ -14,6 +14,10 @@ from onward.passes.native.templates import WORTH_THREADS
 _START = {"sum": "0", "max": "-INF", "min": "INF"}
 _BLOCK = 1024  # columns of a long row that make one task
 _ROWS_PER_TOTAL, _MOST_PARTS = 64, 256
+# A running sum loses digits with each term. So a total across rows takes at most `_MOST_TERMS`, and one
+# along a long row is emptied into a double as often.
+_MOST_TERMS = 256
+_LONG_ROW = 512  # vectors
 
 
 class Scratch:
@@ -116,7 +120,8 @@ class _Writer:
         depths = [step.size // step.result.size for step in self._steps if step.across_rows]
         if not depths:
             return min(threads, self._tasks)
-        rounds = max(min(min(depths) // _ROWS_PER_TOTAL, _MOST_PARTS) // threads, 1)
+        parts = max(min(min(depths) // _ROWS_PER_TOTAL, _MOST_PARTS), min(depths) // _MOST_TERMS)
+        rounds = max(parts // threads, 1)
         return max(min(rounds * threads, min(depths) // 4, self._tasks), 1)
 
     def _indices(self) -> Iterator[str]:
@@ -136,10 +141,16 @@ class _Writer:
         row.lines += [
             f"f32v {name} = splat_f32({_START[step.reduction or '']});" for step, name in totals.items()
         ]
+        row.lines += [f"LongSum {name}_long = {{0}};" for step, name in totals.items() if self._is_long(step)]
         if passing := [step for step in steps if step.reduction or not step.per_row]:
             row.lines += self._pass(lambda lanes: self._body(passing, totals, lanes))
         for step, name in totals.items():
-            self._finish_row(step, row.variable("f32", f"across_{step.reduction}({name})"))
+            total = f"across_{step.reduction}({name})"
+            total = f"finish_long_sum({name}_long, {name})" if self._is_long(step) else total
+            self._finish_row(step, row.variable("f32", total))
+
+    def _is_long(self, step: Step) -> bool:
+        return step.reduction == "sum" and self._columns > _LONG_ROW * self._lanes
 
     def _finish_row(self, step: Step, value: str) -> None:
         self._row.results[step.result] = value
@@ -180,6 +191,8 @@ class _Writer:
                 if lanes < self._lanes:
                     value = f"select_f32(first_lanes({lanes}), {value}, splat_f32({_START[step.reduction]}))"
                 stores.append(f"{totals[step]} = {step.reduction}_f32({totals[step]}, {value});")
+                if self._is_long(step):
+                    stores.append(f"count_term(&{totals[step]}_long, &{totals[step]}, {_MOST_TERMS});")
             else:
                 place = self._place(step.result, step.access)
                 total = f"{step.reduction}_f32(load_f32({place}, {lanes}), {value})"

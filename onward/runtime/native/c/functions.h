@@ -85,12 +85,33 @@ static inline void start_totals(float *totals, long pitch, float start) {
     for (long i = 0; i < pitch; i += LANES) store_f32(totals + i, splat_f32(start), LANES);
 }
 
+typedef struct {
+    double total;
+    int terms; /* in the running sum, since it was last emptied */
+} LongSum;
+
+INLINE void count_term(LongSum *sum, f32v *running, int most) {
+    if (++sum->terms < most) return;
+    sum->total += across_sum(*running)[0];
+    sum->terms = 0, *running = splat_f32(0);
+}
+
+INLINE f32v finish_long_sum(LongSum sum, f32v running) {
+    return splat_f32(sum.total + across_sum(running)[0]);
+}
+
+/* In two levels, as there may be very many parts. */
+#define COMBINED_AT_ONCE 128
 #define DEFINE_COMBINE(name)                                                                       \
     INLINE void combine_##name(float *out, const float *totals, long parts, long size, long pitch) { \
         for (long i = 0; i < size; i += LANES) {                                                   \
-            f32v v = load_f32(totals + i, LANES);                                                  \
-            for (long part = 1; part < parts; part++)                                              \
-                v = name##_f32(v, load_f32(totals + part * pitch + i, LANES));                     \
+            f32v v = {0};                                                                          \
+            for (long first = 0; first < parts; first += COMBINED_AT_ONCE) {                       \
+                f32v some = load_f32(totals + first * pitch + i, LANES);                           \
+                for (long part = first + 1; part < parts && part < first + COMBINED_AT_ONCE; part++) \
+                    some = name##_f32(some, load_f32(totals + part * pitch + i, LANES));           \
+                v = first ? name##_f32(v, some) : some;                                            \
+            }                                                                                      \
             if (i + LANES <= size) store_f32(out + i, v, LANES);                                   \
             else store_f32(out + i, v, size % LANES);                                              \
         }                                                                                          \
