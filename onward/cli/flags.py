@@ -175,7 +175,7 @@ class LossFlags:
 @dataclass(frozen=True)
 class OptimizerFlags:
     optimizer: Annotated[
-        str | None, flag("Optimizer", "sgd, adam, adamw, rmsprop or adagrad.", metavar="NAME")
+        str | None, flag("Optimizer", "sgd, adam, adamw, rmsprop, adagrad or finetune.", metavar="NAME")
     ] = None
     lr: Annotated[
         float | None, flag("Optimizer", "The learning rate.", "--lr", "--learning-rate", **REAL)

@@ -11,10 +11,12 @@ from onward.cli.ranks import become_workers
 
 @dataclass(frozen=True)
 class ScheduleFlags:
-    schedule: Annotated[str, flag("Schedule", "constant, step, exponential or cosine.", metavar="NAME")] = (
-        "constant"
-    )
-    warmup: Annotated[int, flag("Schedule", "Raise the rate over the first N updates.", **flags.whole(0))] = 0
+    schedule: Annotated[
+        str | None, flag("Schedule", "constant, step, exponential or cosine.", metavar="NAME")
+    ] = None
+    warmup: Annotated[
+        int | None, flag("Schedule", "Raise the rate over the first N updates.", **flags.whole(0))
+    ] = None
     gamma: Annotated[
         float | None, flag("Schedule", "The factor of a step (0.1), or of an epoch (0.9).", **REAL)
     ] = None
@@ -110,6 +112,7 @@ def train(
     """Train a model, and write it with its checkpoints and metrics into a folder.
 
     The defaults are SGD at lr 0.005 with momentum 0.9, batch 64 and 10 epochs. Text and tables use Adam.
+    A pretrained file gets a recipe for fine-tuning, unless you name an optimizer, a rate or a momentum.
     """
     if workers is not None:
         become_workers(workers)
@@ -133,6 +136,10 @@ def train(
         engine=engine | vars(memory) | vars(ranks) | where.settings(),
         batch_size=batch_size,
         epochs=epochs,
+        allow_recipe=jobs.allows_recipe(vars(optimizer) | vars(scheduling)),
+        out=run.out,
+        resume=run.resume,
         **vars(splits),
     )
-    jobs.train(job, jobs.Scheduling(**vars(scheduling)), **vars(run))
+    options = {name: value for name, value in vars(run).items() if name != "out"}
+    jobs.train(job, jobs.Scheduling(**vars(scheduling)), **options)

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"
 _PARTIAL = ".partial"
 _PART_NAME = re.compile(r"[a-z0-9]+")
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, RecursionError, SafetensorError)
 
 
 @dataclass
@@ -69,7 +71,7 @@ class Checkpoints:
         for path in reversed(self.numbered()):
             try:
                 checkpoint = _read(path)
-            except (OSError, ValueError, KeyError, TypeError, RecursionError, SafetensorError) as error:
+            except _DAMAGE as error:
                 faults.append(f"The checkpoint {path} is damaged ({_reason(error)}).")
                 continue
             if faults:
@@ -78,6 +80,13 @@ class Checkpoints:
             return checkpoint
         if faults:
             raise OnwardError(f"{' '.join(faults)} None is left to resume from. Start in another folder.")
+        return None
+
+    def facts(self) -> dict[str, Any] | None:
+        """Those of the newest checkpoint that has any, without its tensors. `load` reports damage."""
+        for path in reversed(self.numbered()):
+            with suppress(*_DAMAGE):
+                return _read_manifest(path)
         return None
 
     def _discard(self, path: Path) -> None:
@@ -101,7 +110,7 @@ def _write(checkpoint: Checkpoint, folder: Path) -> None:
     _sync(folder)
 
 
-def _read(folder: Path) -> Checkpoint:
+def _read_manifest(folder: Path) -> dict[str, Any]:
     fields = json.loads((folder / _MANIFEST).read_bytes())
     if fields["version"] > FORMAT_VERSION:
         raise OnwardError(
@@ -110,7 +119,11 @@ def _read(folder: Path) -> Checkpoint:
         )
     if fields.pop("sha256") != _digest(fields):
         raise ValueError(f"{_MANIFEST} has changed")
-    parts = {}
+    return dict(fields)
+
+
+def _read(folder: Path) -> Checkpoint:
+    fields, parts = _read_manifest(folder), {}
     for part, digest in dict(fields.pop("files")).items():
         path = folder / f"{part}.safetensors"
         if not _PART_NAME.fullmatch(part) or _file_digest(path) != digest:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from onward.data import Dataset, Samples
 from onward.errors import DataError, OnwardError
+from onward.frontend.optim import FineTune
 from onward.training.agreement import require_same
 from onward.training.display import Display
 from onward.training.evaluation import check_fit, feed_for_scoring, inference_batch_size
@@ -15,6 +18,7 @@ from onward.training.feeds import BatchFeed, Feed, RowFeed, rows_or_batches
 from onward.training.loop import Loop
 from onward.training.plan import Plan
 from onward.training.progress import Metrics
+from onward.training.recipe import fine_tuning
 from onward.training.report import Report, describe_run
 from onward.training.run import Run
 from onward.training.run_folder import DATA_INFO_KEY, RunFolder
@@ -33,8 +37,9 @@ def fit(
     verbose: bool,
     metadata: Mapping[str, str] | None = None,
     about: str | None = None,
+    notes: Mapping[str, Any] | None = None,
 ) -> list[Metrics]:
-    """`about` names the model and the data in the report."""
+    """`about` names the model and the data in the report. `notes` go into each checkpoint."""
     for option in ("resume", "tensorboard"):
         if getattr(plan, option) and out is None:
             raise OnwardError(f"`{option}` needs `out`, the folder of the run.")
@@ -57,9 +62,14 @@ def fit(
     if out is not None:
         folder = RunFolder(out)
         subject = describe_run(folder.path.resolve().name, about, trainer, given, (train, held_out), plan)
-        run = Run(trainer, folder, train, _settings(trainer, plan), metadata, Report(folder, subject, plan))
+        report = Report(folder, subject, plan)
+        run = Run(trainer, folder, train, _settings(trainer, plan), metadata, report, notes or {})
     display = Display(plan.epochs, train.length, quiet=not verbose or trainer._world.global_rank > 0)
-    return Loop(trainer, train, held_out, plan, run, display).run()
+    loop = Loop(trainer, train, held_out, plan, run, display)
+    if not isinstance(trainer.optimizer, FineTune):
+        return loop.run(lambda _: nullcontext())
+    rereadable = not isinstance(data, Iterator)
+    return loop.run(partial(fine_tuning, trainer, train, plan, rereadable=rereadable, say=display.say))
 
 
 def _feeds(trainer: Trainer, data: Any, val: Any, plan: Plan) -> tuple[Feed, Feed | None]:

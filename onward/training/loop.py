@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import time
-from contextlib import ExitStack
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from onward.errors import OnwardError
+from onward.errors import OnwardError, OnwardWarning
 from onward.training.confusion import Confusion
 from onward.training.display import Display
 from onward.training.divergence import explain
@@ -24,6 +27,7 @@ from onward.training.score import Score
 from onward.training.signals import StopRequest, stop_for
 from onward.training.snapshot import MODEL, Arrays, capture, first_broken, stored_state
 from onward.training.updates import run_updates
+from onward.training.verdict import Verdict
 
 if TYPE_CHECKING:
     from onward.training.trainer import Trainer
@@ -51,13 +55,17 @@ class Loop:
         self._snapshot_progress = self._progress
         self._snapshot_due = self._save_due = math.inf
         self._clock = time.monotonic()
+        self._verdict = Verdict(trainer, train, val)
 
-    def run(self) -> list[Metrics]:
+    def run(self, recipe: Callable[[Progress], AbstractContextManager[None]]) -> list[Metrics]:
+        """`recipe` gets the progress that the run starts from, and lasts as long as the epochs do."""
         with ExitStack() as stack:
             if self._run:
                 stack.callback(self._run.folder.release)
                 stack.callback(self._run.report.close)
                 self._resume(self._run.open(resume=self._plan.resume))
+            stack.enter_context(recipe(self._progress))
+            if self._run:
                 stack.enter_context(self._stop.listening())
                 self._save_due = time.monotonic() + self._plan.checkpoint_every
             self._take_snapshot()
@@ -82,6 +90,7 @@ class Loop:
         with self._display.epoch(len(progress.history) + 1, progress.place):
             for group, score in run_updates(self._trainer, self._train.epoch(progress.order, progress.place)):
                 progress.place, self._example = group[-1].end, group[0].x
+                self._verdict.see(group[0].y, score)
                 self._after_update(score)
             self._check_finite()
             self._trainer.flush()  # the ranks' models become one
@@ -139,6 +148,12 @@ class Loop:
         if len(history) < self._plan.epochs:
             self._display.say(f"Stopped early: {monitor} has not improved since epoch {self._best_epoch()}.")
         self._hand_over()
+        kept = self._progress.kept_epoch if self._plan.keep_best and self._best else len(history)
+        failure = self._world.share(self._verdict.failure(self._progress, history[kept - 1]))[0]
+        if failure and self._run:
+            self._world.on_rank_zero(partial(self._run.report.write, self._progress, failure))
+        if failure:
+            warnings.warn(failure, OnwardWarning, stacklevel=5)
 
     def _hand_over(self) -> None:
         """Leaves the weights that the user asked for in the model, and in the run's folder."""

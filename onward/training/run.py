@@ -41,13 +41,17 @@ class Run:
         settings: Mapping[str, Any],
         metadata: Mapping[str, str],
         report: Report,
+        notes: Mapping[str, Any],
     ) -> None:
-        """`settings` may change when the run is resumed; what `_identity` lists may not."""
+        """`settings` may change when the run is resumed; what `_identity` lists may not.
+
+        `notes` is JSON that the caller will want from the checkpoint before it resumes.
+        """
         self.folder, self.report = folder, report
         self.exported_at = time.monotonic()
         self._trainer, self._world, self._metadata = trainer, trainer._world, metadata
         self._identity = _identity(trainer, feed)
-        self._settings = dict(settings)
+        self._settings, self._notes = dict(settings), dict(notes)
 
     def open(self, *, resume: bool) -> tuple[Progress, Arrays] | None:
         """Restores the trainer, and returns the progress and the best weights, if there is a checkpoint."""
@@ -83,6 +87,7 @@ class Run:
             "settings": self._settings,
             "world_size": self._world.world_size,
             "progress": progress.to_json(),
+            "notes": self._notes,
         }
         others = _gather_differences(state, self._world)
 

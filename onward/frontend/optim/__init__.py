@@ -2,6 +2,7 @@
 
 from onward.frontend.optim.adagrad import Adagrad
 from onward.frontend.optim.adam import Adam, AdamW
+from onward.frontend.optim.fine_tune import FineTune
 from onward.frontend.optim.optimizer import Optimizer
 from onward.frontend.optim.rmsprop import RMSprop
 from onward.frontend.optim.schedules import CosineDecay, ExponentialDecay, StepDecay, Warmup
@@ -14,6 +15,7 @@ __all__ = [
     "AdamW",
     "CosineDecay",
     "ExponentialDecay",
+    "FineTune",
     "Optimizer",
     "RMSprop",
     "StepDecay",

@@ -38,10 +38,14 @@ class Slots:
 
     def count(self) -> Value:
         """How many updates this parameter has had, with the present one. Call it once."""
-        if "count" not in self._buffers:
-            self._buffers["count"] = Buffer(np.zeros((), np.int64))
+        self.add("count", np.int64(0))
         self["count"] += 1
         return self["count"]
+
+    def add(self, name: str, initial: np.generic) -> None:
+        """Makes a slot of one number, unless it is there."""
+        if name not in self._buffers:
+            self._buffers[name] = Buffer(np.array(initial))
 
     def _buffer(self, name: str) -> Buffer:
         if name not in self._buffers:

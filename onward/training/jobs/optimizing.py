@@ -8,9 +8,11 @@ from onward.errors import OnwardError
 from onward.frontend import optim
 from onward.frontend.optim.schedules import Schedule
 from onward.training.jobs.objective import warn_unused
+from onward.training.recipe import WARMUP_SHARE
 
 OPTIMIZERS: dict[str, type[optim.Optimizer]] = {
-    kind.__name__.lower(): kind for kind in (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad)
+    kind.__name__.lower(): kind
+    for kind in (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad, optim.FineTune)
 }
 # The flags that each schedule reads.
 SCHEDULES = {"constant": (), "step": ("gamma", "step_size"), "exponential": ("gamma",), "cosine": ("min_lr",)}
@@ -18,14 +20,14 @@ _USUAL = ("lr", "momentum", "weight_decay")
 
 
 def make_optimizer(
-    defaults: Sequence[Any], *, optimizer: str | None, group: Sequence[str] | None, **flags: Any
+    defaults: Sequence[Any] | None, *, optimizer: str | None, group: Sequence[str] | None, **flags: Any
 ) -> optim.Optimizer:
-    """The first of `defaults` that is for this optimizer fills in what no flag sets."""
-    name = (optimizer or defaults[0].optimizer).lower()
+    """The first of `defaults` that is for this optimizer fills in what no flag sets. None is the recipe."""
+    name = (optimizer or (defaults[0].optimizer if defaults else "finetune")).lower()
     if name not in OPTIMIZERS:
         raise OnwardError(f"There is no optimizer {optimizer!r}. Use one of {', '.join(OPTIMIZERS)}.")
     known = {field.name for field in fields(OPTIMIZERS[name])}
-    usual = next((each for each in defaults if each.optimizer == name), None)
+    usual = next((each for each in defaults or () if each.optimizer == name), None)
     settings = {key: getattr(usual, key) for key in _USUAL if usual and key in known}
     for key, value in flags.items():
         if value is not None and key in known:
@@ -38,6 +40,15 @@ def make_optimizer(
     for pattern, own in map(_parse_group, group or ()):
         groups.setdefault(pattern, {}).update(own)
     return OPTIMIZERS[name](**settings, groups=groups or None)
+
+
+def allows_recipe(flags: Mapping[str, Any]) -> bool:
+    """Whoever names an optimizer, a rate or a momentum has a recipe of their own."""
+    if flags["optimizer"]:
+        return OPTIMIZERS.get(flags["optimizer"].lower()) is optim.FineTune
+    named = {key for key, value in flags.items() if value is not None}
+    named.update(key for group in flags["group"] or () for key in _parse_group(group)[1])
+    return not named & {"lr", "min_lr", "momentum", "nesterov"}
 
 
 def _parse_group(text: str) -> tuple[str, Mapping[str, float]]:
@@ -58,14 +69,20 @@ def _parse_group(text: str) -> tuple[str, Mapping[str, float]]:
 class Scheduling:
     """A schedule as the flags give it: in epochs, except for the warm-up."""
 
-    schedule: str = "constant"
-    warmup: int = 0
+    schedule: str | None = None
+    warmup: int | None = None
     gamma: float | None = None
     step_size: int | None = None
     min_lr: float | None = None
 
-    def make(self, lr: float, epochs: int, updates_per_epoch: int) -> Schedule | None:
-        name = self.schedule.lower()
+    def make(self, optimizer: optim.Optimizer, epochs: int, updates_per_epoch: int) -> Schedule | None:
+        """None leaves the rate constant, or with the recipe leaves the schedule to `fit`."""
+        lr, recipe = optimizer.lr, isinstance(optimizer, optim.FineTune)
+        if recipe and self == Scheduling():
+            return None
+        name = (self.schedule or ("cosine" if recipe else "constant")).lower()
+        usual_warmup = int(WARMUP_SHARE * epochs * updates_per_epoch) if recipe else 0
+        warmup = usual_warmup if self.warmup is None else self.warmup
         if name not in SCHEDULES:
             raise OnwardError(f"There is no schedule {self.schedule!r}. Use one of {', '.join(SCHEDULES)}.")
         for flag in ("gamma", "step_size", "min_lr"):
@@ -80,6 +97,6 @@ class Scheduling:
         elif name == "cosine":
             if not 0 <= (self.min_lr or 0) <= lr:
                 raise OnwardError(f"--min-lr must be from 0 to the learning rate, {lr}, not {self.min_lr}.")
-            updates = max(1, epochs * updates_per_epoch - self.warmup)
+            updates = max(1, epochs * updates_per_epoch - warmup)
             decay = optim.CosineDecay(updates, self.min_lr / lr if self.min_lr else 0)
-        return optim.Warmup(self.warmup, decay) if self.warmup else decay
+        return optim.Warmup(warmup, decay) if warmup or recipe else decay

@@ -4,13 +4,16 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
 from rich.console import Console
 
 from onward.data import DATASETS, Dataset, Samples
+from onward.data.tokenizer import MASK
 from onward.errors import OnwardWarning
 from onward.frontend.imported.findings import findings
 from onward.frontend.imported.model import ImportedModel
 from onward.frontend.nn.module import Module
+from onward.frontend.optim import FineTune, Optimizer
 from onward.training.display import printable
 from onward.training.trainer import Trainer
 
@@ -32,10 +35,12 @@ def of_model(name: str, model: Module) -> Iterator[Line]:
     yield "model", f"{name}: {sum(sizes.values()):,} parameters, {share} trainable"
     if not isinstance(model, ImportedModel):
         return
+    statistics = [w for w in model._file.weights if w.verdict.role == "statistic"]
     groups = {
         "trains": training,
-        "frozen": [key for key, parameter in parameters.items() if parameter.frozen],
-        "tracks": [w.name for w in model._file.weights if w.verdict.role == "statistic"],
+        "frozen": [key for key, parameter in parameters.items() if parameter.frozen]
+        + [w.name for w in statistics if not w.trains],
+        "tracks": [w.name for w in statistics if w.trains],
         "fixed": [w.name for w in model._file.weights if w.holder is None],
     }
     yield from ((title, _some(names)) for title, names in groups.items() if names)
@@ -53,6 +58,11 @@ def of_data(data: Dataset, ready: Dataset) -> Iterator[Line]:
         yield "label", _some([label.name for label in table.labels], "") + ("" if task else ", as numbers")
     if data.info.class_names and (table or data.name not in DATASETS):
         yield "classes", _some(data.info.class_names, "")
+    if data.info.tokenizer and (cut := _share_cut(data.train)) > 0.1:
+        yield (
+            "length",
+            f"about {cut:.0%} of the texts are cut at {data.info.shape[0]} tokens; see --max-length",
+        )
     if _row(ready.train) != _row(data.train):
         yield "input", f"converted to {_row(ready.train)}"
 
@@ -67,8 +77,20 @@ def of_step(trainer: Trainer, loss: str, batch_size: int) -> Line:
     return "step", f"{loss}, {type(optimizer).__name__} at lr {optimizer.lr:g}, {batch} on {place}"
 
 
+def of_recipe(optimizer: Optimizer) -> Iterator[Line]:
+    if isinstance(optimizer, FineTune):
+        schedule = optimizer.schedule or "warm-up and cosine decay"
+        parts = f"AdamW at a rate relative to each weight; {schedule}; clipping at {optimizer.clip_norm:g}"
+        yield "recipe", f"for pretrained weights: the head first, then the body too. {parts}"
+
+
 def _row(samples: Samples) -> str:
     return " and ".join("x".join(map(str, a.shape[1:])) or "1" for a in samples.take([0]).inputs.values())
+
+
+def _share_cut(samples: Samples) -> float:
+    mask = samples.take(np.linspace(0, len(samples) - 1, 256)).inputs.get(MASK)
+    return 0 if mask is None else float(mask.all(axis=1).mean())
 
 
 def _some(names: Sequence[str], hint: str = " (`onward inspect` lists all)") -> str:

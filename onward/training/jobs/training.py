@@ -4,8 +4,10 @@ import itertools
 import re
 import shlex
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +16,17 @@ import numpy as np
 from onward.data import Dataset, count_batches
 from onward.data.samples import Batch
 from onward.errors import DataError, OnwardError, OnwardWarning, ShapeError
+from onward.frontend.imported.pretrained import is_pretrained, moving_statistics
 from onward.frontend.nn.module import Module
+from onward.frontend.optim import FineTune
 from onward.passes import dumping_passes
+from onward.runtime import current_world
 from onward.training.display import plain_console
 from onward.training.evaluation import check_fit
 from onward.training.fit import fit
-from onward.training.jobs import summary
+from onward.training.jobs import fine_tuning, summary
 from onward.training.jobs.card import Card
+from onward.training.jobs.convention import Convention
 from onward.training.jobs.needs import output_width
 from onward.training.jobs.objective import CROSS_ENTROPY, Objective
 from onward.training.jobs.optimizing import Scheduling, make_optimizer
@@ -33,7 +39,7 @@ from onward.training.jobs.sources import (
     hold_out,
 )
 from onward.training.plan import Plan
-from onward.training.run_folder import MODEL_FILE, REPORT_FILE, WEIGHTS_FILE
+from onward.training.run_folder import MODEL_FILE, REPORT_FILE, WEIGHTS_FILE, RunFolder
 from onward.training.trainer import Trainer
 
 _RUNS = Path("runs")
@@ -48,6 +54,7 @@ class Job:
     batch_size: int
     epochs: int
     summary: list[tuple[str, str]]
+    folder: Path
 
 
 def set_up(
@@ -63,69 +70,97 @@ def set_up(
     augment: bool = False,
     val: str | None = None,
     val_split: float | None = None,
+    allow_recipe: bool = False,
+    out: Path | None = None,
+    resume: bool = False,
 ) -> Job:
-    rule = make_optimizer(source.defaults_for(data_name), **optimizer)
-    objective = Objective.of(source.card, **loss)
-    data = source.read(data_name, reading, augment=augment, **objective.reading(None))
-    if val is not None:
-        # The file of a .npy's labels cannot serve two, so the held-out one is found by its name.
-        alike = replace(reading, label=None) if val.lower().endswith(".npy") else reading
-        other = source.read(val, alike, data.info, **objective.reading(data.info))
-        data = replace(data, val=other.val or other.train)
-    elif val_split is not None:
-        data = hold_out(data, val_split)
-    model = source.build(objective.sizing(data), reading)
+    """With `allow_recipe`, a pretrained file gets the recipe for fine-tuning."""
+    objective, world = Objective.of(source.card, **loss), current_world()
+
+    def read(*, recipe: bool) -> tuple[Dataset, Reading]:
+        own = fine_tuning.with_files_beside(source, data_name, reading, recipe=recipe)
+        data = source.read(data_name, own, augment=augment, **objective.reading(None))
+        if val is not None:
+            # The file of a .npy's labels cannot serve two, so the held-out one is found by its name.
+            alike = replace(own, label=None) if val.lower().endswith(".npy") else own
+            other = source.read(val, alike, data.info, **objective.reading(data.info))
+            data = replace(data, val=other.val or other.train)
+        elif val_split is not None:
+            data = hold_out(data, val_split)
+        return data, own
+
+    recipe = allow_recipe and source._loaded is not None and bool(is_pretrained(source._loaded))
+    data, used = read(recipe=recipe)
+    name = f"{source.name}-{data.name}"
+    folder = out or Path(world.on_rank_zero(lambda: str(_default_folder(name, resume=resume))))
+    begun = world.on_rank_zero(RunFolder(folder).checkpoints.facts) if resume else None
+    if allow_recipe and begun and recipe != (begun["identity"]["optimizer"] == FineTune.__name__):
+        recipe = not recipe
+        data, used = read(recipe=recipe)
+
+    rule = make_optimizer(None if recipe else source.defaults_for(data_name), **optimizer)
+    model = source.build(objective.sizing(data), used)
     objective = objective.decided(data.info, output_width(model))
-    card = objective.on(source.card_for(data.info, reading))
-    images = data.info.kind == "image"
-    ready = replace(
-        data,
-        train=fitted(data.train, model, card, data_name, images=images),
-        val=data.val and fitted(data.val, model, card, val or data_name, images=images),
-    )
+    card = objective.on(source.card_for(data.info, used))
+    prepare = partial(fitted, model=model, origin=data_name, images=data.info.kind == "image")
     if objective.name == CROSS_ENTROPY:
         _check_classes(model, data)
-    trainer = Trainer(model, objective.make(), rule, **engine)
-    batch_size = batch_size or source.defaults[0].batch_size
+    for statistic in moving_statistics(model) if recipe else ():
+        statistic.frozen = True  # `fit` would, but the summary and the probe come first
+    trainer, feeding = Trainer(model, objective.make(), rule, **engine), None
+    if recipe and data.info.kind == "image":
+        with _pointing_to_image_size(model, data):
+            convention, reason = fine_tuning.choose_convention(
+                source,
+                trainer,
+                card,
+                lambda each: prepare(data.train, card=each),
+                begun and begun.get("notes"),
+            )
+        card, feeding = replace(card, **vars(convention)), f"{convention}: {reason}"
+    ready = replace(
+        data,
+        train=prepare(data.train, card=card),
+        val=data.val and prepare(data.val, card=card, origin=val or data_name),
+    )
+    batch_size = batch_size or (fine_tuning.BATCH_SIZE if recipe else source.defaults[0].batch_size)
+    epochs = epochs or (
+        fine_tuning.TEXT_EPOCHS if recipe and data.info.kind == "text" else source.defaults[0].epochs
+    )
     lines = [
         *summary.of_model(source.name, model),
         *summary.of_data(data, ready),
+        *([("pixels", feeding)] if feeding else []),
+        *([("tokens", f"from {used.tokenizer}")] if used.tokenizer != reading.tokenizer else []),
         summary.of_step(trainer, str(objective.name), batch_size),
     ]
-    name = f"{source.name}-{data.name}"
-    return Job(name, trainer, ready, card, batch_size, epochs or source.defaults[0].epochs, lines)
+    return Job(name, trainer, ready, card, batch_size, epochs, lines, folder)
 
 
 def train(
     job: Job,
     scheduling: Scheduling,
     *,
-    out: Path | None,
     quiet: bool,
     profile: bool = False,
     dump_passes: Path | None = None,
     **options: Any,
 ) -> None:
     """`options` are the rest of a `Plan`."""
-    trainer, world = job.trainer, job.trainer._world
+    trainer, world, folder, card = job.trainer, job.trainer._world, job.folder, job.card
     if (profile or dump_passes) and trainer._kernels is not None:
         raise OnwardError("--profile and --dump-passes show a compiled step. Leave out --no-graph.")
     updates = count_batches(len(job.data.train), job.batch_size * trainer._accumulate, world.world_size)
-    trainer.optimizer.schedule = scheduling.make(trainer.optimizer.lr, job.epochs, updates)
+    trainer.optimizer.schedule = scheduling.make(trainer.optimizer, job.epochs, updates)
     plan = Plan(job.epochs, job.batch_size, shuffle=True, **options)
-    folder = out or Path(world.on_rank_zero(lambda: str(_default_folder(job.name, resume=plan.resume))))
     console = plain_console(quiet=quiet or world.global_rank > 0)
-    summary.show(console, [*job.summary, ("out", str(folder))])
-    try:
-        metadata = job.card.to_metadata()
-        with dumping_passes(None if world.global_rank else dump_passes):
-            fit(trainer, job.data, None, plan, folder, verbose=not quiet, metadata=metadata, about=job.name)
-    except ShapeError as error:
-        if job.data.info.kind != "image" or not has_open_size(trainer.model):
-            raise
-        raise ShapeError(
-            f"{str(error).rstrip('.')}. If the model needs images of another size, give --image-size."
-        ) from None
+    summary.show(console, [*job.summary, *summary.of_recipe(trainer.optimizer), ("out", str(folder))])
+    stored: dict[str, Any] = {"metadata": card.to_metadata(), "notes": {"mean": card.mean, "std": card.std}}
+    with (
+        _pointing_to_image_size(trainer.model, job.data),
+        dumping_passes(None if world.global_rank else dump_passes),
+    ):
+        fit(trainer, job.data, None, plan, folder, verbose=not quiet, about=job.name, **stored)
     console.print(f"The curves are in {folder / REPORT_FILE}.")
     if (folder / WEIGHTS_FILE).exists() and not (folder / MODEL_FILE).exists():
         console.print(f"Wrote {folder / WEIGHTS_FILE}. Give it to other commands with --weights.")
@@ -133,6 +168,8 @@ def train(
         console.print(
             f"Wrote {folder / MODEL_FILE}. Use it with: onward predict {shlex.quote(str(folder))} DATA"
         )
+    if job.data.info.kind == "image" and (card.mean or card.std):
+        console.print(f"Other runtimes must feed it {Convention(card.mean, card.std)}.")
     if profile:  # last, as its steps change the weights
         timings, steps = time_steps(trainer, _first_batch(job))
         world.on_rank_zero(lambda: report(plain_console(), timings, steps, folder))
@@ -146,6 +183,18 @@ def compile_step(job: Job, out: Path | None) -> None:
     console = plain_console()
     summary.show(console, job.summary)
     console.print(f"Wrote {folder / 'step.onnx'} and {folder / 'state.safetensors'}.")
+
+
+@contextmanager
+def _pointing_to_image_size(model: Module, data: Dataset) -> Iterator[None]:
+    try:
+        yield
+    except ShapeError as error:
+        if data.info.kind != "image" or not has_open_size(model):
+            raise
+        raise ShapeError(
+            f"{str(error).rstrip('.')}. If the model needs images of another size, give --image-size."
+        ) from None
 
 
 def _first_batch(job: Job) -> Batch:

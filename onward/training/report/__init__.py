@@ -32,13 +32,13 @@ class Report:
     def restore(self, state: Arrays) -> None:
         self.stored = {name: state[name] for name in (_CELLS, _EPOCH) if name in state}
 
-    def write(self, progress: Progress) -> None:
+    def write(self, progress: Progress, failure: str | None = None) -> None:
         if not progress.history:
             return
         kept = progress.kept_epoch if self._plan.keep_best else None
         confusion = (self.stored[_EPOCH].item(), self.stored[_CELLS]) if self.stored else None
         self._folder.write_report(
-            render(self._subject, progress.history, self._status(progress), kept, confusion)
+            render(self._subject, progress.history, self._status(progress), kept, confusion, failure)
         )
         if self._events:
             with self._folder.writing():

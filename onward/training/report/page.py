@@ -41,6 +41,7 @@ def render(
     status: str,
     kept: int | None,
     confusion: tuple[int, Array] | None,
+    failure: str | None = None,
 ) -> bytes:
     """`kept` is the epoch whose weights are kept, and `confusion` an epoch with its cells."""
     header = tag(
@@ -51,6 +52,7 @@ def render(
     )
     main = tag(
         "main",
+        tag("p.card.failure", failure, role="alert") if failure else None,
         tag("dl.tiles", *_tiles(history, kept)),
         tag("div.cards", curve(history, "loss", kept), curve(history, "accuracy", kept)),
         *_confusion(subject, history, confusion),

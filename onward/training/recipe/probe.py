@@ -1,0 +1,143 @@
+"""Runs the body of a model on training rows, and fits its last layer to the features that come out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from onward.data import Samples
+from onward.frontend.compiler import prepared
+from onward.frontend.imported.pretrained import new_parameters
+from onward.frontend.inputs import call_traced, inputs_of, types_of
+from onward.frontend.losses.base import Criterion, float_outputs
+from onward.frontend.losses.binary import BCELoss
+from onward.frontend.losses.classes import CrossEntropyLoss
+from onward.frontend.losses.regression import HuberLoss, L1Loss, MSELoss
+from onward.frontend.state import Parameter
+from onward.frontend.trace import NeedsDataError, Trace, unused_name
+from onward.ir import Array
+from onward.runtime import exclusively
+from onward.training.evaluation import inference_batch_size
+from onward.training.recipe.head import Head, find_head
+from onward.training.recipe.ridge import Kind, LinearFit, fit_linear, row_losses
+
+if TYPE_CHECKING:
+    from onward.training.trainer import Trainer
+
+Pair = tuple[Any, Array | None]
+
+_FEWEST_ROWS = 8
+_MOST_ELEMENTS = 1 << 24  # of the features, and of the targets
+
+
+class Probe(NamedTuple):
+    head: Head
+    features: Array
+    targets: Array
+    kind: Kind
+    fit: LinearFit
+
+
+def draw_batches(samples: Samples, rows: int) -> Iterator[Pair]:
+    """A draw that no seed changes."""
+    drawn, size = np.random.default_rng(0).permutation(len(samples))[:rows], inference_batch_size(samples)
+    for start in range(0, len(drawn), size):
+        batch = samples.take(drawn[start : start + size])
+        yield batch.inputs, batch.target
+
+
+class Prober:
+    """Compiles the body once, for the first batch that it sees."""
+
+    @exclusively
+    def __init__(self, trainer: Trainer, example: Any) -> None:
+        self._trainer, inputs = trainer, inputs_of(trainer.model, example)
+        self._shapes = [array.shape for array in inputs.values()]
+        with Trace().active() as trace:
+            try:
+                self._head = find_head(
+                    float_outputs(call_traced(trainer.model, types_of(inputs), trace))[0], trace
+                )
+            except NeedsDataError:
+                self._head = None
+            if self._head is None:
+                return
+            features = self._head.features.astype(np.float32)
+            outputs = prepared(trace, {unused_name("features", trace.feeds): features})
+        self._body = trainer._compile(trace, outputs).run
+
+    def probe(self, batches: Iterable[Pair]) -> Probe | None:
+        """None if the model has no such head, or the loss no targets that a regression could fit."""
+        if self._head is None:
+            return None
+        features, targets, elements = [], [], 0
+        for x, y in batches:
+            found = None if y is None else _dense_targets(self._trainer, y, self._head.outputs)
+            if found is None:
+                return None
+            kind, dense, counted = found
+            if (made := self._features(x)) is not None:
+                features.append(made[counted])
+                targets.append(dense)
+                if (elements := elements + max(made.size, dense.size)) > _MOST_ELEMENTS:
+                    break
+        if sum(map(len, features)) < _FEWEST_ROWS or not all(np.isfinite(part).all() for part in features):
+            return None
+        x, y = np.concatenate(features), np.concatenate(targets)
+        return Probe(self._head, x, y, kind, fit_linear(x, y, kind))
+
+    @exclusively
+    def _features(self, x: Any) -> Array | None:
+        """A short batch is filled up. One of another shape is not worth a compilation."""
+        arrays = list(inputs_of(self._trainer.model, x).values())
+        rows = len(arrays[0])
+        if not 0 < rows <= self._shapes[0][0] or [a.shape[1:] for a in arrays] != [
+            s[1:] for s in self._shapes
+        ]:
+            return None
+        (features,) = self._body(
+            [np.resize(a, s) for a, s in zip(arrays, self._shapes, strict=True)]
+        ).values()
+        return features[:rows]
+
+
+def _dense_targets(trainer: Trainer, y: Array, outputs: int) -> tuple[Kind, Array, Array] | None:
+    """What the targets are, a vector for each row that counts, and which rows those are."""
+    loss, y = trainer._tracer.loss, trainer.model._host_target(y)
+    y, every = y.reshape(len(y), -1), np.ones(len(y), bool)
+    chooses = isinstance(loss, CrossEntropyLoss) or not isinstance(loss, Criterion)
+    if chooses and y.dtype.kind in "iu" and y.shape[1] == 1 < outputs:
+        counted = (y[:, 0] >= 0) & (y[:, 0] < outputs) & (y[:, 0] != getattr(loss, "ignore_index", -1))
+        return "classes", (y[counted] == np.arange(outputs)).astype(np.float32), counted
+    kinds: dict[Any, Kind] = {
+        CrossEntropyLoss: "classes",
+        BCELoss: "decisions",
+        MSELoss | L1Loss | HuberLoss: "values",
+    }
+    kind = next((kind for family, kind in kinds.items() if isinstance(loss, family)), None)
+    return (kind, y.astype(np.float32), every) if kind and y.shape[1] == outputs else None
+
+
+def take_head(trainer: Trainer, probe: Probe, check: Pair) -> frozenset[Parameter]:
+    """Gives the model the fitted head, unless its own is of use already. Returns the parameters it changed.
+
+    The fit knows nothing of what follows the layer, so the real loss on the batch `check` has the last word.
+    """
+    weight, bias = probe.head.weight, probe.head.bias
+    if weight is None or bias is None:
+        return frozenset()
+    own = weight.read(), bias.read()
+    if weight.parameter not in new_parameters(trainer.model):
+        present = row_losses(probe.features @ own[0].T + own[1], probe.targets, probe.kind).mean()
+        if present < (probe.fit.losses.mean() + probe.fit.constant_loss) / 2:
+            return frozenset()
+    before = trainer._score(*check).loss
+    weight.write(probe.fit.weight)
+    bias.write(probe.fit.bias)
+    if trainer._score(*check).loss < before:
+        return frozenset({weight.parameter, bias.parameter})
+    weight.write(own[0])
+    bias.write(own[1])
+    return frozenset()

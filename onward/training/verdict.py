@@ -1,0 +1,146 @@
+"""Says whether a run has failed: its model is no better than a constant answer, or worse than at first."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from onward.frontend.imported.pretrained import is_pretrained, moving_statistics
+from onward.frontend.losses.binary import BCELoss
+from onward.frontend.losses.regression import L1Loss, MSELoss
+from onward.frontend.optim import FineTune
+from onward.ir import Array
+from onward.training.evaluation import inference_batch_size, score_feed
+from onward.training.feeds import Feed, RowFeed
+from onward.training.progress import Metrics, Progress
+from onward.training.score import Score
+
+if TYPE_CHECKING:
+    from onward.training.trainer import Trainer
+
+_WATCHED_ROWS = 512
+_RECENT_BATCHES = 256
+_FEW_UPDATES = 100
+_LOSS_MARGIN = 0.02
+
+
+class Verdict:
+    """Scores a fixed draw of rows before and after. The user's own batches are never read a second time."""
+
+    def __init__(self, trainer: Trainer, train: Feed, val: Feed | None) -> None:
+        self._trainer, self._train, self._val = trainer, train, val
+        self._recent: deque[Array] = deque(maxlen=_RECENT_BATCHES)
+        self._watched: RowFeed | None = None
+        self._start: Score | None = None
+        self._was_pretrained = is_pretrained(trainer.model)
+        if rows := next((feed.samples for feed in (val, train) if isinstance(feed, RowFeed)), None):
+            size = inference_batch_size(rows, trainer.world_size)
+            count = math.ceil(_WATCHED_ROWS / (step := size * trainer.world_size)) * step
+            drawn = np.sort(np.random.default_rng(0).permutation(len(rows))[:count])
+            self._watched = RowFeed(rows._subset(drawn), size, trainer._world)
+            self._start = score_feed(trainer, self._watched)
+
+    def see(self, target: Array | None, score: Score) -> None:
+        """After each update, with the target of one of its batches."""
+        if self._watched is None:
+            self._start = self._start or score
+            if target is not None:
+                self._recent.append(target.copy())
+
+    def failure(self, progress: Progress, epoch: Metrics) -> str | None:
+        """For the weights that the model holds now, which are those of `epoch`."""
+        if self._start is None:
+            return None
+        end = score_feed(self._trainer, self._watched) if self._watched else None
+        now = (end.loss, end.accuracy) if end else (epoch["train_loss"], epoch["train_accuracy"])
+        final = (epoch["val_loss"], epoch["val_accuracy"]) if self._val else now
+        targets = self._targets()
+        problem = self._no_better(targets, *final) or _worse(self._start, *now)
+        if problem is None:
+            return None
+        learned = self._no_better(targets, epoch["train_loss"], epoch["train_accuracy"]) is None
+        return f"The run has failed: {problem}. {self._cause(progress, learned=learned)}"
+
+    def _targets(self) -> Array | None:
+        """Those of the rows that are judged, or else of rows like them."""
+        feed = self._val if isinstance(self._val, RowFeed) else self._watched
+        if feed is None and len({target.shape[1:] for target in self._recent}) == 1:
+            return self._trainer.model._host_target(np.concatenate([np.atleast_1d(y) for y in self._recent]))
+        target = feed and feed.samples.target
+        return None if target is None else self._trainer.model._host_target(target)
+
+    def _no_better(self, targets: Array | None, loss: float, accuracy: float | None) -> str | None:
+        if targets is None:
+            return None
+        criterion = self._trainer._tracer.loss
+        if accuracy is not None:
+            share, count = _commonest_share(targets, criterion)
+            if share < 1 and accuracy <= share + min(2 * _standard_error(share, count), (1 - share) / 4):
+                return (
+                    f"its accuracy is {accuracy:.1%}, and always giving the commonest answer gets {share:.1%}"
+                )
+        elif isinstance(criterion, MSELoss | L1Loss):
+            values = targets.astype(np.float64)
+            least = (
+                values.var(0) if isinstance(criterion, MSELoss) else abs(values - np.median(values, 0))
+            ).mean()
+            if least > 0 and not loss < least * (1 - _LOSS_MARGIN):
+                return f"its loss is {loss:.4g}, and always giving the average answer gets {least:.4g}"
+        return None
+
+    def _cause(self, progress: Progress, *, learned: bool) -> str:
+        """`learned` says whether the training steps beat a constant answer."""
+        model, losses = self._trainer.model, [epoch["train_loss"] for epoch in progress.history]
+        if self._was_pretrained and not isinstance(self._trainer.optimizer, FineTune):
+            return (
+                "The learning rate may not suit pretrained weights, or they expect another scale of input. "
+                "Leave out --optimizer, --lr and --momentum (in Python, use `optim.FineTune()`), or check "
+                "--mean and --std."
+            )
+        if learned and self._val:
+            return (
+                "The model does better on the training rows. It needs more of them, or the held-out rows "
+                "differ from them in their labels or their preparation."
+            )
+        if learned and moving_statistics(model):
+            return (
+                "The training steps did better. BatchNorm's statistics need more updates, or larger batches."
+            )
+        if losses[-1] > losses[0] or (self._start and losses[-1] > 2 * self._start.loss):
+            return "The training loss has risen, so the learning rate is probably too high."
+        if progress.updates < _FEW_UPDATES:
+            return (
+                f"There were only {progress.updates} updates. Train for more epochs, or with smaller batches."
+            )
+        return (
+            "The learning rate may be far too high or too low, or the inputs do not tell the answer. "
+            "Check that each row has its own label, and the scale of the inputs."
+        )
+
+
+def _worse(start: Score, loss: float, accuracy: float | None) -> str | None:
+    """A classifier is judged by its accuracy, as its held-out loss may well rise while it improves."""
+    if accuracy is not None and start.accuracy is not None:
+        if accuracy < start.accuracy - max(2 * _standard_error(start.accuracy, start.labelled), 0.01):
+            return f"its accuracy fell from {start.accuracy:.1%} before training to {accuracy:.1%}"
+    elif not loss <= start.loss + 5 * _LOSS_MARGIN * abs(start.loss):
+        return f"its loss rose from {start.loss:.4g} before training to {loss:.4g}"
+    return None
+
+
+def _commonest_share(targets: Array, loss: object) -> tuple[float, int]:
+    """The accuracy of the best constant answer, and the number of decisions behind it."""
+    if isinstance(loss, BCELoss):
+        yes = (targets.reshape(len(targets), -1) > 0.5).mean(0)
+        return float(np.maximum(yes, 1 - yes).mean()), targets.size
+    is_soft = targets.dtype.kind == "f" and targets.ndim == 2 and targets.shape[1] > 1
+    labels = targets.argmax(1) if is_soft else targets
+    _, counts = np.unique(labels[labels != getattr(loss, "ignore_index", -100)], return_counts=True)
+    return (counts.max() / counts.sum(), counts.sum()) if len(counts) else (1, 0)
+
+
+def _standard_error(share: float, count: float) -> float:
+    return math.sqrt(share * (1 - share) / max(count, 1))
