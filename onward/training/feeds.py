@@ -134,7 +134,8 @@ def rows_or_batches(data: Any, model: Module) -> Samples | Iterable[Any]:
         x, y = split_batch(data)
         if isinstance(x, tuple):
             x = _by_name(x, model)
-        return Samples(x, y, raw=model._takes_raw_data())
+        names_classes = y is not None and y.dtype.kind in "OUS" and bool(getattr(model, "classes", None))
+        return Samples(x, y, raw=names_classes or model._takes_raw_data())
     if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise DataError(f"The data is a {type(data).__name__}. Give {_FORMS}. `load_dataset` reads files.")
     if is_from_torch(data) and hasattr(data, "__getitem__") and not isinstance(data, Iterable):

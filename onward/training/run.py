@@ -12,6 +12,7 @@ import numpy as np
 
 from onward.errors import OnwardError, OnwardWarning
 from onward.frontend.export import export
+from onward.frontend.state import Buffer
 from onward.frontend.trace import NeedsDataError
 from onward.frontend.weights import save_weights
 from onward.ir.types import FLOATS
@@ -21,7 +22,7 @@ from onward.training.feeds import Feed, short_digest
 from onward.training.progress import Progress
 from onward.training.report import Report
 from onward.training.run_folder import WEIGHTS_FILE, RunFolder
-from onward.training.snapshot import TRAINER, Arrays, capture, restore
+from onward.training.snapshot import MODEL, TRAINER, Arrays, capture, restore
 from onward.training.state import RESIDUAL
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ class Run:
             checkpoint = self.folder.checkpoints.load()
             if checkpoint is None:
                 return None
+            _require_adapters(self._trainer, checkpoint.parts[_STATE])
             self._compare(checkpoint.facts)
             self.folder.reset_metrics(checkpoint.facts["progress"]["history"])
             self.report.restore(checkpoint.parts[_STATE])
@@ -128,6 +130,16 @@ class Run:
             )
         if changes := _changes(facts["settings"], self._settings):
             warnings.warn(f"The run goes on with other settings: {changes}.", OnwardWarning, stacklevel=2)
+
+
+def _require_adapters(trainer: Trainer, stored: Arrays) -> None:
+    """An earlier release gave LoRA adapters to fixed filters too."""
+    for state, name in trainer.model._state_names().items():
+        if isinstance(state, Buffer) and f"{MODEL}{name}.lora_A" in stored:
+            raise OnwardError(
+                f"The run has trained adapters on {name!r}, which is a constant by default. To resume it, "
+                f"`unfreeze` that name (--unfreeze)."
+            )
 
 
 def _changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str:

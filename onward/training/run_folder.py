@@ -11,17 +11,18 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from onward.errors import OnwardError
+from onward.frontend.imported.files import CHECKPOINT_FOLDER as CHECKPOINT_FOLDER
+from onward.frontend.imported.files import METRICS_FILE as METRICS_FILE
+from onward.frontend.imported.files import MODEL_FILE as MODEL_FILE
+from onward.frontend.imported.metadata import DATA_INFO_KEY as DATA_INFO_KEY
 from onward.frontend.imported.saving import replacing
 from onward.training.checkpoint import Checkpoints
 from onward.training.progress import Metrics
 
-MODEL_FILE, METRICS_FILE, CHECKPOINT_FOLDER = "model.onnx", "metrics.jsonl", "checkpoint"
 REPORT_FILE = "report.html"
 _LOCK_FILE = ".lock"
 # In place of the model, if that cannot be a graph.
 WEIGHTS_FILE = "model.safetensors"
-# The key of the DataInfo in an exported model's metadata.
-DATA_INFO_KEY = "onward.data"
 
 
 class RunFolder:

@@ -56,6 +56,8 @@ def _add_slots(state: TrainingState, arrays: Mapping[str, Array]) -> None:
     for name, array in arrays.items():
         if name.startswith(OPTIMIZER):
             slot, _, owner = name.removeprefix(OPTIMIZER).partition("/")
+            if owner not in parameters:  # a fixed filter that an earlier release trained
+                continue
             slots = state.slots.setdefault(parameters[owner], {})
             if slot not in slots:
                 slots[slot] = Buffer(array)

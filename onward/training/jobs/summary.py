@@ -41,7 +41,7 @@ def of_model(name: str, model: Module) -> Iterator[Line]:
         "frozen": [key for key, parameter in parameters.items() if parameter.frozen]
         + [w.name for w in statistics if not w.trains],
         "tracks": [w.name for w in statistics if w.trains],
-        "fixed": [w.name for w in model._file.weights if w.holder is None],
+        "fixed": [w.name for w in model._file.weights if w.verdict.role == "constant"],
     }
     yield from ((title, _some(names)) for title, names in groups.items() if names)
     for finding in findings(model._file):

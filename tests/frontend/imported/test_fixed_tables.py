@@ -167,3 +167,30 @@ def test_weights_that_were_saved_while_it_trained_still_load():
     model.load_state_dict(trained.state_dict())
     close(model(X), trained(X))
     close(model.unfreeze("dfl")(X), trained(X))
+
+
+def fit(model, out, epochs):
+    trainer = onward.Trainer(model, "mse", onward.optim.SGD(lr=1e-3, momentum=0.9))
+    trainer.fit((X, Y), epochs, out=out, resume=True, verbose=False)
+    return model.state_dict()
+
+
+def test_a_run_in_which_it_trained_resumes_and_keeps_it_from_then_on(tmp_path):
+    before = fit(onward.load(detector()).unfreeze("dfl"), tmp_path, 1)
+    after = fit(onward.load(detector()), tmp_path, 2)
+    assert not np.array_equal(before["dfl.conv.weight"], BINS)
+    assert np.array_equal(after["dfl.conv.weight"], before["dfl.conv.weight"])
+    assert not np.array_equal(after["box.weight"], before["box.weight"])
+
+
+def test_a_run_with_adapters_on_it_says_how_to_resume(tmp_path):
+    file = model_from(
+        """g (float[N, 3, 2, 2] x) => (float[N, 1, 2, 2] y) {
+            h = Conv(x, ycbcr) p = Conv(h, k) y = ReduceMean(p, channels) }""",
+        {"ycbcr": YCBCR[:, :, None, None].astype(np.float32), "k": normal(4, 3, 1, 1), "channels": [1]},
+    )
+    before = fit(onward.load(file).unfreeze("ycbcr").add_lora(1), tmp_path, 1)
+    with pytest.raises(onward.OnwardError, match=r"adapters on 'ycbcr'.*--unfreeze"):
+        fit(onward.load(file).add_lora(1), tmp_path, 2)
+    after = fit(onward.load(file).unfreeze("ycbcr").add_lora(1), tmp_path, 2)
+    assert not np.array_equal(after["ycbcr"], before["ycbcr"])

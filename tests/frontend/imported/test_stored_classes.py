@@ -29,6 +29,8 @@ def test_text_means_a_name_and_an_integer_a_position(run):
     expected = (np.log(np.exp(logits).sum(1)) - logits[np.arange(12), positions]).mean()
     for target in (positions, np.array(model.classes)[positions]):
         assert train(model, X, target, lr=0) == [pytest.approx(expected, rel=1e-5)]
+        score = onward.Trainer(model, "cross_entropy", onward.optim.SGD()).evaluate((X, target))
+        assert score.loss == pytest.approx(expected, rel=1e-5)
     with pytest.raises(DataError, match="'3' is not among the model's classes"):
         train(model, X, np.full(12, "3"))
     with pytest.raises(DataError, match="NaN"):
