@@ -43,7 +43,7 @@ def test_no_flag_but_classes_gives_a_good_file_and_says_what_to_feed_it(onward, 
     assert "recipe   for pretrained weights" in result.out
     assert "failed" not in result.err
     accuracy = metrics("run")[-1]["val_accuracy"]
-    assert accuracy > 0.85
+    assert accuracy > 0.9
     assert json.loads(onward("eval run", photos, "--json").out)["accuracy"] == accuracy
     x, y = pretrained.pairs("val", 320)
     session = onnxruntime.InferenceSession("run/model.onnx", providers=["CPUExecutionProvider"])

@@ -75,8 +75,8 @@ def _folded(file: Analysis, parameters: list[Weight], torch: TorchHints) -> Iter
     if (count := listed - left if torch.kinds else fused) > 0:
         yield (
             f"BatchNorm seems to be folded into {count} of the layers. They train as plain layers, without "
-            "batch statistics, and may need a lower learning rate. Their weights cannot go back into the "
-            "PyTorch module, which would apply BatchNorm a second time."
+            "batch statistics, so a learning rate that you set must be low. Their weights cannot go back "
+            "into the PyTorch module, which would apply BatchNorm a second time."
         )
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from onward.data import Dataset, count_batches
 from onward.data.samples import Batch
 from onward.errors import DataError, OnwardError, OnwardWarning, ShapeError
+from onward.frontend.imported.model import ImportedModel
 from onward.frontend.imported.pretrained import is_pretrained, moving_statistics
 from onward.frontend.nn.module import Module
 from onward.frontend.optim import FineTune
@@ -205,7 +206,8 @@ def _check_classes(model: Module, data: Dataset) -> None:
     target, classes, width = data.train.target, data.info.classes, output_width(model)
     if not classes or target is None:
         return
-    if width and width < classes and not getattr(model, "classes", None):
+    has_own_labels = isinstance(model, ImportedModel) and model._file.labels
+    if width and width < classes and not has_own_labels:
         raise DataError(
             f"{data.name} has labels up to {classes - 1}, but the model's end at {width - 1}. "
             f"Give it a new head with --classes {classes}."
