@@ -8,6 +8,7 @@ from onward.frontend.state import State
 from onward.frontend.trace import Check, Trace
 from onward.ir import Array, Graph, Value
 from onward.ir.inference import require_known_shapes
+from onward.passes.long_sums import split_long_sums
 from onward.runtime import Device, Segment, Stage, exclusive, program_on
 
 _Key = TypeVar("_Key")
@@ -76,7 +77,7 @@ def segments_of(
     if frozen is None:
         return last
     stock = passes.Target(target.device, target.contrib_ops)  # ORT cannot optimise around native kernels
-    first = passes.widen_without_kernel(passes.expand_own_ops(frozen, stock), stock)
+    first = passes.widen_without_kernel(split_long_sums(passes.expand_own_ops(frozen, stock), stock), stock)
     return [Segment(first, optimize=True), *last]
 
 

@@ -59,6 +59,13 @@ def _divide(node: Node, a: Array, b: Array) -> Any:
     return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
 
 
+def _sum(node: Node, x: Array, axes: Array | None = None) -> Any:
+    """Floats in float64, as a long float32 sum loses digits."""
+    named = () if axes is None else tuple(axes.ravel())
+    chosen = named if named or node.attrs["noop_with_empty_axes"] else None
+    return np.sum(x, chosen, np.float64 if node.outputs[0].is_float else None)
+
+
 # Shape arithmetic is most of what folds, and a session for each such node would dominate compile time.
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     **dict.fromkeys((*RESHAPES, "Identity"), lambda node, x, *_: x),
@@ -72,6 +79,7 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "Mul": lambda node, a, b: a * b,
     "Neg": lambda node, x: -x,
     "Reciprocal": lambda node, x: 1 / x,
+    "ReduceSum": _sum,
     "Slice": _slice,
     "Sqrt": lambda node, x: np.sqrt(x),
     "Sub": lambda node, a, b: a - b,

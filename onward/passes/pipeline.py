@@ -9,6 +9,7 @@ from onward.passes.dumping import dumped
 from onward.passes.fusion import fuse_batch_norms
 from onward.passes.kernels import fall_back_to_float32
 from onward.passes.layout import sink_transposes
+from onward.passes.long_sums import split_long_sums
 from onward.passes.lowering import Target, lower
 from onward.passes.native import fuse_loops, lower_concats, lower_products
 from onward.passes.pool_first import pool_first
@@ -41,7 +42,7 @@ def finish(graph: Graph, target: Target, memory: MemoryPlan = LEAN) -> Graph:
     graph = dumped("recompute", recompute(graph, blocks=memory.recompute_blocks))
     graph = dumped("lower", simplify(lower(graph, target)))
     graph = dumped("sink_transposes", simplify(sink_transposes(graph)))
-    graph = dumped("fuse_products", fuse_products(graph, target))
+    graph = dumped("fuse_products", split_long_sums(fuse_products(graph, target), target))
     if target.native:
         graph = dumped("lower_products", lower_concats(lower_products(graph, target), target.native))
     graph = dumped("widen", simplify(fall_back_to_float32(widen_without_kernel(graph, target), [FLOAT64])))

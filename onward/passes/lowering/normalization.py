@@ -19,6 +19,8 @@ from onward.ir.types import FLOAT32
 from onward.passes.lowering.patches import batch_first
 from onward.passes.lowering.registry import Target, lowering
 
+_LONGEST_DOT = 1 << 15  # terms in one running total
+
 
 class _Channels:
     """Arithmetic by channel on tensors of the shape of `like`, in the layout that they come in."""
@@ -69,7 +71,7 @@ class _ChannelRows(_Channels):
         return blocks.sum(1).reshape((x.shape[0], -1)).sum(1) if blocks is not x else x.sum(1)
 
     def dot(self, a: Value, b: Value) -> Value:
-        if not self.target.contrib_ops or a.dtype != FLOAT32:
+        if not self.target.contrib_ops or a.dtype != FLOAT32 or _blocks(a).shape[1] > _LONGEST_DOT:
             return super().dot(a, b)
         # With `transB` this is a vector kernel; MatMul would pack each column, and take 15 times as long.
         left, right = _blocks(a).unsqueeze(1), _blocks(b).unsqueeze(1)
