@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import onnx
 
 from onward.errors import UnsupportedError
+from onward.ir.interruptible import run_interruptibly
 from onward.ir.types import Array
 
 # Read once, at import; the Linux wheels send telemetry otherwise.
@@ -41,4 +43,6 @@ def open_session(
 
 
 def run_once(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> list[Array]:
-    return list(open_session(model, plain_options(threads=1)).run(None, dict(feeds)))
+    run = partial(open_session(model, plain_options(threads=1)).run, None, dict(feeds))
+    has_bodies = any(attribute.HasField("g") for node in model.graph.node for attribute in node.attribute)
+    return list(run_interruptibly(run, onnxruntime.RunOptions()) if has_bodies else run())
