@@ -15,6 +15,7 @@ from onward.frontend.tensor import as_array
 from onward.frontend.tensor.pytorch import is_from_torch
 from onward.ir import Array
 from onward.runtime import World
+from onward.training.signals import LoaderStopped, is_stopping
 
 _TARGET_KEYS = ("y", "target", "label", "labels")
 _FINGERPRINT_ROWS = 64
@@ -87,7 +88,7 @@ class BatchFeed:
 
     def epoch(self, epoch: int = 0, start: int = 0) -> Iterator[Portion]:
         items, end, rank = islice(self._source, start, None), start, self._world.global_rank
-        while turn := list(islice(items, self._world.world_size)):
+        while turn := self._next_turn(items):
             if end == start and self._world.world_size > 1:
                 self._require_one_order(turn[0])
             end += len(turn)
@@ -109,6 +110,18 @@ class BatchFeed:
 
     def describe(self) -> str:
         return f"{self.length or 'streamed'} batches"
+
+    def _next_turn(self, items: Iterator[Any]) -> list[Any]:
+        """A batch for each rank."""
+        turn, failed = [], False
+        try:
+            turn = list(islice(items, self._world.world_size))
+        except Exception:
+            if not (failed := is_stopping()):
+                raise
+        if self._world.sum(np.array(failed, np.float64)):
+            raise LoaderStopped
+        return turn
 
     def _require_one_order(self, first: Any) -> None:
         """By the target where there is one, since inputs may be augmented at random."""

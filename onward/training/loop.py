@@ -24,8 +24,15 @@ from onward.training.plan import Plan
 from onward.training.progress import Metrics, Progress, best_epoch
 from onward.training.run import Run
 from onward.training.score import Score
-from onward.training.signals import StopRequest, stop_for
-from onward.training.snapshot import MODEL, Arrays, capture, first_broken, stored_state
+from onward.training.signals import LoaderStopped, StopRequest, stop_for
+from onward.training.snapshot import (
+    MODEL,
+    Arrays,
+    capture,
+    drop_unfinished_update,
+    first_broken,
+    stored_state,
+)
 from onward.training.updates import run_updates
 from onward.training.verdict import Verdict
 
@@ -70,7 +77,12 @@ class Loop:
                 self._save_due = time.monotonic() + self._plan.checkpoint_every
             self._take_snapshot()
             while len(self._progress.history) < self._plan.epochs and not self._out_of_patience():
-                self._epoch()
+                try:
+                    self._epoch()
+                except LoaderStopped:
+                    drop_unfinished_update(self._trainer)
+                    self._checkpoint(save=True)
+                    self._interrupt()
             self._finish()
         return self._progress.history
 
@@ -112,13 +124,16 @@ class Loop:
             self._diverge()
         self._display.advance(now, progress.place, known)
         if stop or save or snapshot:
-            self._check_finite()
-            self._count_time()
-            self._take_snapshot()
-        if stop or save:
-            self._save()
+            self._checkpoint(save=bool(stop or save))
         if stop:
             self._interrupt()
+
+    def _checkpoint(self, *, save: bool) -> None:
+        self._check_finite()
+        self._count_time()
+        self._take_snapshot()
+        if save:
+            self._save()
 
     def _end_epoch(self, metrics: Metrics, confusion: Confusion) -> None:
         progress = self._progress

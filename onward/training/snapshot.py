@@ -50,6 +50,13 @@ def restore(trainer: Trainer, arrays: Mapping[str, Array], updates: int) -> None
     trainer._rewind(updates)
 
 
+def drop_unfinished_update(trainer: Trainer) -> None:
+    """Forgets the batches that have accumulated since the last update."""
+    for total in (*trainer._state.gradient_sums.values(), trainer._state.count):
+        total.variable.write(0)
+    trainer._rewind(trainer._updates)
+
+
 def _add_slots(state: TrainingState, arrays: Mapping[str, Array]) -> None:
     """An optimizer makes its slots in the first trace, and there takes those that it finds."""
     parameters = dict(state.model.named_parameters())
