@@ -33,6 +33,14 @@ def test_byte_order_does_not_matter(dtype):
     np.testing.assert_array_equal(ours.model(swapped[0]), theirs.model(x))
 
 
+@pytest.mark.parametrize("dtype", [">f4", ">f8"])
+def test_an_imported_model_takes_any_byte_order(dtype, tmp_path):
+    x, _ = rows()
+    onward.export(make_trainer().model, tmp_path / "model.onnx", example=x)
+    model = onward.load(tmp_path / "model.onnx")
+    np.testing.assert_array_equal(model(x.astype(dtype)), model(x))
+
+
 def test_a_tensor_dataset_is_rows_also_in_parts():
     x, y = rows()
     whole = TensorDataset(torch.tensor(x), torch.tensor(y))

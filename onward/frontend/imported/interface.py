@@ -107,6 +107,7 @@ def host_array(port: Port, given: Any, wanted: DType) -> Array:
     array = np.asarray(given.detach() if hasattr(given, "requires_grad") else given)
     if array.dtype == wanted:
         return array
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
     if array.dtype in FLOATS and wanted.kind in "iu" and np.array_equal(array, np.round(array)):
         array = array.astype(np.int64)  # a table keeps whole numbers beside its floats
     check_castable(port, array.dtype, wanted)
