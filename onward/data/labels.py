@@ -17,35 +17,57 @@ from onward.data.samples import Array
 from onward.errors import DataError
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,15}(\.[0-9]*|,00?)?([eE][+-]?[0-9]{1,2})?")
+# A whole number as programs save a float: 1.0, 1,00 or 1.0e+01, but not a code such as 01 or 1E5.
+_FLOAT = re.compile(r"-?(0|[1-9][0-9]*)(\.0*|,00?|[eE]0|(\.[0-9]*)?[eE][+-][0-9]+)")
 _NO_LABEL = ("", "nan", "n/a", "#n/a")
 
 
 def key_of(spelling: str) -> str:
-    """Equal for the ways in which people write one value. "A" and "a" differ, as in a set of letters."""
+    """Equal for the ways in which people write one value.
+
+    "A" and "a" differ, as in a set of letters. So do "1.1" and "1.10", and "1" and "01", as codes.
+    """
     plain = " ".join(unicodedata.normalize("NFKC", spelling).replace("\N{MINUS SIGN}", "-").split())
-    if _NUMBER.fullmatch(plain):
-        return repr(float(plain.replace(",", ".")) + 0).removesuffix(".0")
+    if _FLOAT.fullmatch(plain) and (number := whole_number(plain)) is not None:
+        return str(number)
     plain = plain.rstrip(".") or plain
     return plain.casefold() if len(plain) > 1 else plain
 
 
+def value_key(key: str) -> str:
+    """Equal also for codes that are the same number."""
+    return repr(float(key.replace(",", ".")) + 0).removesuffix(".0") if _NUMBER.fullmatch(key) else key
+
+
 def whole_number(key: str) -> int | None:
-    return int(key) if re.fullmatch(r"-?[0-9]{1,15}", key) else None
+    value = value_key(key)
+    return int(value) if re.fullmatch(r"-?[0-9]{1,15}", value) else None
 
 
 class Spellings:
-    """Finds a value among names, however it is written."""
+    """Finds a value among names. A spreadsheet saves "01" as "1", so one name of that number will do."""
 
     def __init__(self, names: Sequence[str]) -> None:
         places = list(enumerate(names))[::-1]
         self._exact = {name: place for place, name in places}
         self._keys = {key_of(name): place for place, name in places}
+        self._values: dict[str, list[str]] = {}
+        for name in names:
+            self._values.setdefault(value_key(key_of(name)), []).append(name)
+        self._warned = False
 
     def find(self, spelling: str) -> int | None:
         if spelling in self._exact:
             return self._exact[spelling]
         key = key_of(spelling)
-        return self._keys.get(key, self._keys.get(key.swapcase()))
+        place = self._keys.get(key, self._keys.get(key.swapcase()))
+        equal = self._values.get(value_key(key), [])
+        if place is not None or len(equal) != 1:
+            return place
+        if not self._warned:
+            warn(f"The model does not know {listed([spelling])}, and reads it as {listed(equal)}.")
+            self._warned = True
+        return self._exact[equal[0]]
 
 
 def distinct_names(counts: Mapping[str, int]) -> dict[str, list[str]]:
@@ -76,9 +98,11 @@ class Classes:
             return cls(names, max(2, len(names)), len(names), ignored)
         groups = distinct_names(counts)
         groups = {key: group for key, group in groups.items() if key not in (*_NO_LABEL, str(ignored))}
-        numbers = {number for key in groups if (number := whole_number(key)) is not None}
-        numbered = len(numbers) == len(groups) and (fixed or numbers == set(range(len(numbers))))
-        if numbered:
+        for usual, *others in groups.values():
+            if others:
+                warn(f"The label {listed(others)} is read as {listed([usual])}. If they differ, rename one.")
+        if _are_class_numbers(groups, request):
+            numbers = [whole_number(key) or 0 for key in groups]
             count = max((request.like and request.like.classes) or 0, max(numbers, default=0) + 1)
             limit = fixed or MAX_CLASSES
             return cls(None, max(2, min(count, limit)), limit, ignored)
@@ -121,16 +145,22 @@ class Classes:
         return Spellings(self.names or ())
 
 
+def _are_class_numbers(keys: Collection[str], request: Request) -> bool:
+    """Whether the labels are the places of the classes, and not their names."""
+    if not request.classes:
+        return set(keys) == set(map(str, range(len(keys))))
+    numbers = set(map(whole_number, keys))
+    trained_on_numbers = bool(request.like and request.like.classes)
+    return None not in numbers and (trained_on_numbers or len(numbers) == len(keys))
+
+
 def _ordered_names(groups: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
     """Numbers by their value, and words as `sorted` has them, like scikit-learn and torchvision."""
-    if all(_NUMBER.fullmatch(key) for key in groups):
-        return tuple(
-            groups[key][0] if groups[key][0].isdecimal() else key for key in sorted(groups, key=float)
-        )
-    for usual, *others in groups.values():
-        if others:
-            warn(f"The label {listed(others)} is read as {listed([usual])}. If they differ, rename one.")
-    return tuple(sorted(group[0] for group in groups.values()))
+    if not all(_NUMBER.fullmatch(key) for key in groups):
+        return tuple(sorted(group[0] for group in groups.values()))
+    keys = sorted(groups, key=lambda key: (float(value_key(key)), key))
+    whole = all(key.removeprefix("-").isdecimal() for key in keys)
+    return tuple(key if whole else groups[key][0] for key in keys)
 
 
 def as_target(labels: Array, classes: Classes, request: Request) -> tuple[Array, int | None]:

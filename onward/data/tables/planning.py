@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from onward.data.files import listed
-from onward.data.labels import Classes, distinct_names, look_like_classes
+from onward.data.labels import Classes, distinct_names, look_like_classes, value_key, whole_number
 from onward.data.limits import MAX_COLUMNS, MAX_NAMED_CLASSES
 from onward.data.request import Request
 from onward.data.schema import Column, ColumnKind, Schema
@@ -88,7 +88,7 @@ class Planner:
             return (Column(labels[0].name, "category"),), Classes.of(labels[0].counts, self._request)
         # Values within -1..1 stay as they are: they may be probabilities or signs.
         scaled = self._standardize and any(max(-facts.smallest, facts.largest) > 1 for facts in labels)
-        return tuple(_numbers(facts, scaled=scaled) for facts in labels), None
+        return tuple(self._numbers(facts, scaled=scaled) for facts in labels), None
 
     def _holds_classes(self, label: Facts) -> bool:
         request = self._request
@@ -101,10 +101,13 @@ class Planner:
         if len(label.counts) > label.most:
             return False
         keys = [{"true": "1", "false": "0"}.get(key, key) for key in distinct_names(label.counts) if key]
-        whole = all(re.fullmatch(r"-?[0-9]+", key) for key in keys)
         if request.model.outputs == 1 and len(keys) > 2:
             return False
-        return whole and look_like_classes(list(map(float, keys)), label.rows)
+        numbers = [number for number in map(whole_number, keys) if number is not None]
+        if len(numbers) == len(keys):
+            return look_like_classes(numbers, label.rows)
+        padded = any(re.fullmatch(r"0[0-9]+", key) for key in keys)  # as only codes are
+        return padded and len(keys) <= min(_FEW_CATEGORIES, label.rows // 2)
 
     def _inputs(self, facts: Mapping[str, Facts]) -> tuple[Column, ...]:
         if named := self._named_inputs(facts):
@@ -185,7 +188,7 @@ class Planner:
                 raise _mixed(facts)
             if _ROW_NUMBER.fullmatch(name) and (unnamed or (facts.counts_up and facts.rows > 1)):
                 return None if unnamed else self._leave_out(name, "only numbers the rows")
-            return _numbers(facts, scaled=self._standardize)
+            return self._numbers(facts, scaled=self._standardize)
         groups = distinct_names(facts.counts)
         if not forced and _are_measures(groups):
             raise DataError(
@@ -199,16 +202,24 @@ class Planner:
             raise DataError(f"Column {name!r} has more than {MOST_CATEGORIES:,} categories. Use --drop.")
         if many or (not forced and len(groups) > max(_FEW_CATEGORIES, facts.words // 2)):
             return self._leave_out(name, "has too many different texts for categories")
-        return Column(name, "category", categories=tuple(groups[key][0] for key in sorted(groups)))
+        merged = (group for key, group in groups.items() if len(group) > 1 and whole_number(key) is not None)
+        if group := next(merged, None):
+            self.notes.append(f"In column {name!r}, {listed(group)} are read as one category.")
+        keys = sorted(groups, key=lambda key: (value_key(key), key))
+        return Column(name, "category", categories=tuple(groups[key][0] for key in keys))
+
+    def _numbers(self, facts: Facts, *, scaled: bool) -> Column:
+        if facts.equal_codes:
+            self.notes.append(
+                f"In column {facts.name!r}, {listed(facts.equal_codes)} are read as the same number. "
+                "If they are codes, give --categorical with the column's name."
+            )
+        column = Column(facts.name, fill=facts.mean)
+        return replace(column, mean=facts.mean, std=facts.std) if scaled else column
 
     def _leave_out(self, name: str, why: str) -> Column | None:
         self.notes.append(f"Column {name!r} {why}, and is left out.")
         return None
-
-
-def _numbers(facts: Facts, *, scaled: bool) -> Column:
-    column = Column(facts.name, fill=facts.mean)
-    return replace(column, mean=facts.mean, std=facts.std) if scaled else column
 
 
 def _are_measures(texts: Iterable[str]) -> bool:

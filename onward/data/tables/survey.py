@@ -9,12 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from onward.data.labels import key_of, value_key
 from onward.data.samples import Array
 from onward.data.tables.cells import as_strings, distinct, read_numbers
 from onward.data.tables.table import Chunk, Table, no_rows
 
 LARGEST_NUMBER = float(np.finfo(np.float32).max)
 MOST_CATEGORIES = 1000
+_CODE_SAMPLE = 4096
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Facts:
     first_word: str = ""
     first_place: str = ""
     counts_up: bool = True
+    equal_codes: tuple[str, ...] = ()  # such as 1.1 and 1.10, among the first rows
     smallest: float = math.inf
     largest: float = -math.inf
     counts: Counter[str] = field(default_factory=Counter)
@@ -57,6 +60,8 @@ class Facts:
     def add(self, chunk: Chunk, decimal: str, *, counted: bool) -> None:
         cells = chunk.columns[self.name]
         values, words = read_numbers(cells, decimal)
+        if not self.rows and not words.any():
+            self.equal_codes = _equal_codes(cells[:_CODE_SAMPLE], values[:_CODE_SAMPLE])
         self.rows += len(cells)
         self._add_numbers(values[np.abs(values) <= LARGEST_NUMBER])
         if words.any():
@@ -95,6 +100,16 @@ def survey(table: Table, names: Collection[str], counted: Mapping[str, int]) -> 
     if not rows:
         raise no_rows()
     return facts
+
+
+def _equal_codes(cells: pa.Array, values: Array) -> tuple[str, ...]:
+    if pc.count_distinct(cells).as_py() <= len(np.unique(values)):
+        return ()
+    seen: dict[str, str] = {}
+    for key in map(key_of, distinct(cells)[0]):
+        if (first := seen.setdefault(value_key(key), key)) != key:
+            return first, key
+    return ()
 
 
 def _rounded(number: float) -> float:
