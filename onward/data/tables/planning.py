@@ -92,6 +92,13 @@ class Planner:
 
     def _holds_classes(self, label: Facts) -> bool:
         request = self._request
+        if label.is_dates and not (
+            label.name in self._categorical or request.targets == "labels" or request.class_names
+        ):
+            raise DataError(
+                f"{label.first_place} holds {listed([label.first_word])}, a date or a time. To learn it, "
+                "write it as a number, such as days. For classes, give --categorical with the column's name."
+            )
         if label.name in self._categorical or not label.is_numeric or request.class_names:
             return True
         if label.words:
@@ -154,7 +161,7 @@ class Planner:
         if request.text or request.tokenizer or (request.like and request.like.kind == "text"):
             wanted = True
         elif wanted is None:
-            wanted = any(each.characters >= _PROSE_CHARACTERS * each.rows for each in facts.values())
+            wanted = any(each.characters >= _PROSE_CHARACTERS * each.rows for each in _worded(facts))
         if not wanted:
             return []
         texts = self._texts_or_longest(facts)
@@ -171,11 +178,15 @@ class Planner:
         if self._request.text:
             return [self._table.require(name, "--text names") for name in self._request.text]
         usual = [name for name in map(self._table.find, _USUAL_TEXTS) if name in facts]
-        worded = [each for each in facts.values() if each.words and not each.is_numeric]
+        worded = _worded(facts)
         if len(usual) == 1 and usual[0]:
             return [usual[0]]
         if not worded:
-            raise DataError("The model takes text, but no column holds any. Use mlp, or give --text COLUMN.")
+            dates = [name for name, each in facts.items() if each.is_dates]
+            but = f" (the cells of {listed(dates)} are dates)" if dates else ""
+            raise DataError(
+                f"The model takes text, but no column holds any{but}. Use mlp, or give --text COLUMN."
+            )
         return [max(worded, key=lambda each: each.characters).name]
 
     def _feature(self, facts: Facts) -> Column | None:
@@ -189,6 +200,10 @@ class Planner:
             if _ROW_NUMBER.fullmatch(name) and (unnamed or (facts.counts_up and facts.rows > 1)):
                 return None if unnamed else self._leave_out(name, "only numbers the rows")
             return self._numbers(facts, scaled=self._standardize)
+        if facts.is_dates and not forced:
+            return self._leave_out(
+                name, "holds dates or times", " To use them, add columns such as the weekday."
+            )
         groups = distinct_names(facts.counts)
         if not forced and _are_measures(groups):
             raise DataError(
@@ -217,9 +232,13 @@ class Planner:
         column = Column(facts.name, fill=facts.mean)
         return replace(column, mean=facts.mean, std=facts.std) if scaled else column
 
-    def _leave_out(self, name: str, why: str) -> Column | None:
-        self.notes.append(f"Column {name!r} {why}, and is left out.")
+    def _leave_out(self, name: str, why: str, advice: str = "") -> Column | None:
+        self.notes.append(f"Column {name!r} {why}, and is left out.{advice}")
         return None
+
+
+def _worded(facts: Mapping[str, Facts]) -> list[Facts]:
+    return [each for each in facts.values() if each.words and not each.is_numeric and not each.is_dates]
 
 
 def _are_measures(texts: Iterable[str]) -> bool:

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from onward.data.labels import key_of, value_key
 from onward.data.samples import Array
 from onward.data.tables.cells import as_strings, distinct, read_numbers
+from onward.data.tables.dates import are_dates
 from onward.data.tables.table import Chunk, Table, no_rows
 
 LARGEST_NUMBER = float(np.finfo(np.float32).max)
@@ -31,6 +32,7 @@ class Facts:
     characters: int = 0
     first_word: str = ""
     first_place: str = ""
+    has_dates: bool = False
     counts_up: bool = True
     equal_codes: tuple[str, ...] = ()  # such as 1.1 and 1.10, among the first rows
     smallest: float = math.inf
@@ -42,6 +44,10 @@ class Facts:
     @property
     def is_numeric(self) -> bool:
         return self.numbers > 0 and self.numbers >= self.words
+
+    @property
+    def is_dates(self) -> bool:
+        return self.has_dates and not self.is_numeric
 
     @property
     def is_empty(self) -> bool:
@@ -68,6 +74,7 @@ class Facts:
             if not self.words:
                 row = int(words.argmax())
                 self.first_word, self.first_place = cells[row].as_py(), chunk.place(row, self.name)
+                self.has_dates = are_dates(cells.filter(words))
             self.words += int(words.sum())
             self.characters += pc.sum(pc.utf8_length(pc.utf8_trim_whitespace(as_strings(cells)))).as_py()
         if (counted or not self.is_numeric) and len(self.counts) <= self.most:
