@@ -134,6 +134,13 @@ def is_one_hot(rows: Array) -> bool:
     return bool(np.count_nonzero(rows) == len(rows) and (rows.max(axis=1) == 1).all())
 
 
+def is_multi_hot(rows: Array) -> bool:
+    """Whether each row is several values that are all 0 or 1."""
+    if rows.ndim != 2 or rows.shape[1] < 2 or rows.dtype.kind in "SU":
+        return False
+    return all(((piece == 0) | (piece == 1)).all() for _, piece in pieces(rows))
+
+
 def _within(array: Array, top: int) -> bool:
     return bool(array.min() >= 0 and array.max() <= top)
 

@@ -26,6 +26,7 @@ class DataInfo:
 
     ``shape`` is that of one row of the first input. ``classes`` is None for regression. ``mean`` and ``std``
     are per channel, for images as batches hold them. ``table`` says how columns become inputs.
+    With ``multi_label``, each of a row's ``target_size`` values is a yes or a no.
     """
 
     kind: Kind
@@ -38,6 +39,7 @@ class DataInfo:
     target_size: int = 1  # of one row, for regression
     table: Schema | None = None
     tokenizer: Tokenizer | None = None
+    multi_label: bool = False
 
     def to_json(self) -> str:
         fields = {"version": _FORMAT_VERSION, **asdict(self)}
@@ -69,6 +71,7 @@ class DataInfo:
                 int(fields.get("target_size", 1)),
                 Schema.from_fields(table) if table else None,
                 Tokenizer(str(tokenizer["definition"]), int(tokenizer["length"])) if tokenizer else None,
+                bool(fields.get("multi_label")),
             )
             if not 0 < math.prod(info.shape) <= MAX_ROW_BYTES or (
                 info.kind == "image" and not _is_image(info.shape)

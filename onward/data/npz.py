@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onward.data.arrays import InputLayout, is_one_hot, read_targets
+from onward.data.arrays import InputLayout, is_multi_hot, is_one_hot, read_targets
 from onward.data.dataset import DataInfo, Dataset, describe_images
 from onward.data.files import HELD_OUT
 from onward.data.labels import Classes, as_target, spelled
@@ -117,9 +117,10 @@ def _dataset(name: str, stored: dict[str, Array], request: Request) -> Dataset:
     used = [*(array for split in splits for array in split.inputs.values()), *target_names]
     arrays = {key: checked_rows(stored[key], f"Array {key!r}", text=key in target_names) for key in used}
 
-    targets, classes, names = _targets({key: arrays[key] for key in target_names}, request)
     layouts = {key: InputLayout.of(arrays[array]) for key, array in splits[0].inputs.items()}
-    first = next(iter(layouts))
+    first, labels = next(iter(layouts)), {key: arrays[key] for key in target_names}
+    multi_label = _is_multi_label(list(labels.values()), arrays[splits[0].inputs[first]], request)
+    targets, classes, names = _targets(labels, replace(request, targets="values") if multi_label else request)
     if like is not None:
         arrays |= {s.inputs[first]: _unflattened(arrays[s.inputs[first]], like) for s in splits}
         layouts[first] = InputLayout.like(arrays[splits[0].inputs[first]], like)
@@ -144,8 +145,23 @@ def _dataset(name: str, stored: dict[str, Array], request: Request) -> Dataset:
     else:
         info = DataInfo("array", arrays[splits[0].inputs[first]].shape[1:], classes, names)
     if targets and classes is None:
-        info = replace(info, target_size=next(iter(targets.values()))[0].size)
+        info = replace(info, target_size=next(iter(targets.values()))[0].size, multi_label=multi_label)
     return Dataset(name, train, val, info)
+
+
+def _is_multi_label(labels: list[Array], inputs: Array, request: Request) -> bool:
+    """Rows of 0 and 1 may also be one-hot, or hold one of two classes for each token of the input."""
+    if not labels or request.targets == "labels" or not all(map(is_multi_hot, labels)):
+        return False
+    if request.takes_values:
+        return True
+    if all(map(is_one_hot, labels)) or (request.like and request.like.classes):
+        return False
+    width = labels[0].shape[1]
+    if labels[0].dtype.kind == "f" or request.model.any_order or request.model.outputs == width:
+        return True
+    is_sequence = inputs.ndim == 3 or (inputs.ndim == 2 and inputs.dtype.kind in "iu")
+    return not (is_sequence and width in inputs.shape[1:])
 
 
 def _targets(

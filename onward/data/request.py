@@ -62,6 +62,11 @@ class Request:
         outputs = 0 if self.own_loss else self.model.outputs or 0
         return outputs if outputs > 1 else self.like.classes if self.like else None
 
+    @property
+    def takes_values(self) -> bool:
+        """Whether one-hot rows stay as they are. Those of a multi-label model may be so by chance."""
+        return self.targets == "values" or bool(not self.targets and self.like and self.like.multi_label)
+
     @cached_property
     def encoder(self) -> Encoder | None:
         """What turns text into ids, unless that is left to a vocabulary of the data's own."""

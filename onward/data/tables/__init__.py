@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from onward.data.arrays import is_one_hot
+from onward.data.arrays import is_multi_hot, is_one_hot
 from onward.data.dataset import DataInfo, Dataset, describe_text
 from onward.data.files import warn
 from onward.data.labels import Classes, as_target
@@ -108,7 +108,8 @@ def _with_target(
         target, count = as_target(target, classes, request)
         return target, replace(info, classes=count, class_names=classes.names, target_size=1)
     assert info.table is not None
-    if request.targets != "values" and is_one_hot(target):
+    if not request.takes_values and is_one_hot(target):
         names = request.class_names or tuple(label.name for label in info.table.labels)
         return target.argmax(axis=1), replace(info, classes=target.shape[1], class_names=names)
-    return target, replace(info, classes=None, class_names=None, target_size=target.shape[1])
+    info = replace(info, classes=None, class_names=None, target_size=target.shape[1])
+    return target, replace(info, multi_label=request.targets != "labels" and is_multi_hot(target))

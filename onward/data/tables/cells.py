@@ -13,6 +13,7 @@ from onward.data.samples import Array
 
 _MISSING = pa.array(["", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null"])
 _LONGEST_NUMBER = 64
+_YES, _NO = pa.array(["yes", "y", "t"]), pa.array(["no", "n", "f"])
 
 
 def _number_pattern(point: str, group: str) -> str:
@@ -42,6 +43,13 @@ def read_numbers(cells: pa.Array, decimal: str) -> Numbers:
     values = _floats(pc.replace_substring(digits, ",", "."))
     known = pc.or_(is_number, pc.is_in(plain, _MISSING))
     return Numbers(values, ~known.to_numpy(zero_copy_only=False))
+
+
+def yes_no_as_numbers(cells: pa.Array) -> pa.Array:
+    if not pa.types.is_string(cells.type):
+        return cells
+    plain = _plain(cells)
+    return pc.if_else(pc.is_in(plain, _YES), "1", pc.if_else(pc.is_in(plain, _NO), "0", cells))
 
 
 def _plain(cells: pa.Array) -> pa.Array:

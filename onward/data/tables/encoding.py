@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,7 +12,7 @@ from onward.data.labels import Classes, Spellings
 from onward.data.samples import UNNAMED_INPUT, Array, LazyRows
 from onward.data.schema import Column, Gaps, Schema
 from onward.data.spool import Spool
-from onward.data.tables.cells import as_strings, distinct, read_numbers
+from onward.data.tables.cells import as_strings, distinct, read_numbers, yes_no_as_numbers
 from onward.data.tables.survey import LARGEST_NUMBER
 from onward.data.tables.table import Chunk, Table
 from onward.data.tokenizer import Encoder, Text, TokenRows
@@ -65,6 +66,7 @@ class Encoding:
     def target(self, chunk: Chunk, classes: Classes | None) -> Array:
         labels = self._schema.labels
         if classes is None:
+            chunk = replace(chunk, columns={c.name: yes_no_as_numbers(chunk.columns[c.name]) for c in labels})
             return np.array([self._numbers(chunk, c, c.name, None) for c in labels], np.float32).T
         name = labels[0].name
         texts, codes = distinct(chunk.columns[name])

@@ -26,7 +26,7 @@ class Card:
 
     def with_other_output(self, classes: int | None) -> "Card":
         """For a model that was cut or got a new head: only what concerns its input still holds."""
-        info = self.info and replace(without_labels(self.info), classes=classes)
+        info = self.info and replace(without_labels(self.info), classes=classes, multi_label=False)
         return replace(self, info=info, loss=None, loss_options={})
 
     def to_metadata(self) -> dict[str, str]:

@@ -60,6 +60,8 @@ class Objective:
             )
         if self.name:
             return self
+        if info.multi_label:
+            return replace(self, name=BINARY)
         if info.classes is None or (width == 1 and info.classes > 2):
             return replace(self, name=MSE)
         return replace(self, name=BINARY if width == 1 else CROSS_ENTROPY)
