@@ -15,6 +15,7 @@ Targets = Literal["labels", "values"]
 IGNORED_LABEL = -100
 MAX_CLASSES = 1_000_000
 _SMALLEST_IMAGE_SIDE = 4
+_SAMPLE_ELEMENTS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,22 @@ def is_multi_hot(rows: Array) -> bool:
     if rows.ndim != 2 or rows.shape[1] < 2 or rows.dtype.kind in "SU":
         return False
     return all(((piece == 0) | (piece == 1)).all() for _, piece in pieces(rows))
+
+
+def needs_float64(size: Array | float, spread: Array | float) -> bool:
+    """Whether float32 would move some numbers of this size by over a thousandth of their spread."""
+    return bool(np.any((spread > 0) & (np.abs(size) > spread * 2**14)))
+
+
+def is_too_fine(array: Array) -> bool:
+    """Whether float32 would blur the differences between the rows."""
+    if array.dtype.kind != "f" or array.itemsize <= 4:
+        return False
+    sample = array[:: min(array.size // _SAMPLE_ELEMENTS + 1, len(array) // 16 + 1)]
+    with np.errstate(all="ignore"):  # what is too large for float32 is refused later
+        spread = np.ptp(sample, axis=0)
+        # Not if what varies is only the rounding error of a constant.
+        return needs_float64(sample[0], np.where(spread > 1e-13 * np.abs(sample[0]), spread, 0))
 
 
 def _within(array: Array, top: int) -> bool:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from onward.data.arrays import InputLayout, is_multi_hot, is_one_hot, read_targets
+from onward.data.arrays import InputLayout, is_multi_hot, is_one_hot, is_too_fine, read_targets
 from onward.data.dataset import DataInfo, Dataset, describe_images
-from onward.data.files import HELD_OUT
+from onward.data.files import HELD_OUT, warn
 from onward.data.labels import Classes, as_target, spelled
 from onward.data.npy import read_arrays
 from onward.data.request import Request
@@ -127,6 +127,11 @@ def _dataset(name: str, stored: dict[str, Array], request: Request) -> Dataset:
     for key in layouts:
         _require_alike({split.inputs[key]: arrays[split.inputs[key]] for split in splits})
     _require_alike(targets)
+    images = {s.inputs[key] for s in splits for key, layout in layouts.items() if layout.image}
+    fine = {key for key in used if key not in images and is_too_fine(arrays[key])}
+    exact = fine & {split.inputs[first] for split in splits if request.shifted}
+    for key in sorted(fine - exact):
+        warn(f"The values of array {key!r} are too close together for float32. Subtract their mean first.")
 
     def samples(split: _Split) -> Samples:
         lengths = {
@@ -135,7 +140,10 @@ def _dataset(name: str, stored: dict[str, Array], request: Request) -> Dataset:
         if len(set(lengths.values())) > 1:
             counts = ", ".join(f"{array!r} has {rows} rows" for array, rows in lengths.items())
             raise DataError(f"The arrays differ in length: {counts}. Give each one row per sample.")
-        inputs = {key: layouts[key].rows(arrays[split.inputs[key]], split.inputs[key]) for key in layouts}
+        inputs = {
+            key: arrays[array] if (array := split.inputs[key]) in exact else layout.rows(arrays[array], array)
+            for key, layout in layouts.items()
+        }
         pixels = [key for key, layout in layouts.items() if layout.pixels]
         return Samples(inputs, targets.get(split.target or ""), pixels=pixels)
 

@@ -50,6 +50,7 @@ class Request:
     image_size: int | None = None
     limit: int | None = None  # a reader may stop after so many rows of a split
     own_loss: bool = False  # so the model's outputs need not be classes
+    shifted: bool = False  # --mean is subtracted later, from the first input
     model: Needs = field(default_factory=Needs)
 
     @property

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from onward.data.arrays import needs_float64
 from onward.data.files import listed
 from onward.data.labels import Classes, distinct_names, look_like_classes, value_key, whole_number
 from onward.data.limits import MAX_COLUMNS, MAX_NAMED_CLASSES
@@ -228,6 +229,11 @@ class Planner:
             self.notes.append(
                 f"In column {facts.name!r}, {listed(facts.equal_codes)} are read as the same number. "
                 "If they are codes, give --categorical with the column's name."
+            )
+        if not scaled and needs_float64(facts.mean, facts.largest - facts.smallest):
+            self.notes.append(
+                f"The numbers in column {facts.name!r} are too close together for float32. "
+                "Give --standardize, or subtract their mean."
             )
         column = Column(facts.name, fill=facts.mean)
         return replace(column, mean=facts.mean, std=facts.std) if scaled else column

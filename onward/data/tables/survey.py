@@ -55,7 +55,8 @@ class Facts:
 
     @property
     def mean(self) -> float:
-        return _rounded(self._mean)
+        rounded = _rounded(self._mean)
+        return rounded if abs(rounded - self._mean) < 1e-3 * self.std else self._mean
 
     @property
     def std(self) -> float:

@@ -132,11 +132,15 @@ def _value_columns(info: DataInfo | None) -> Sequence[Column]:
 
 
 def _in_own_units(output: Array, columns: Sequence[Column]) -> Array:
-    if output.size != len(output) * len(columns):
+    """In float64, with the digits that a float32 output of about 1 has."""
+    if output.size != len(output) * len(columns) or all((c.mean, c.std) == (0, 1) for c in columns):
         return output
-    mean, std = np.array([(column.mean, column.std) for column in columns]).T
-    values: Array = (output.reshape(len(output), -1) * std + mean).astype(np.float32)
-    return values.reshape(output.shape)
+    scaled = output.reshape(len(output), -1).astype(np.float64).T
+    values = [
+        (numbers * column.std + column.mean).round(7 - math.floor(math.log10(column.std)))
+        for numbers, column in zip(scaled, columns, strict=True)
+    ]
+    return np.stack(values, axis=1).reshape(output.shape)
 
 
 def _texts(name: str) -> list[str]:

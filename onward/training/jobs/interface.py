@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onward.data.arrays import needs_float64
 from onward.data.samples import UNNAMED_INPUT
 from onward.errors import DataError, OnwardError
 from onward.frontend.imported.interface import Port
@@ -87,14 +88,16 @@ class Conversion:
         if not self.mean and not self.std:
             return array
         count, shape = (array.shape[1], (-1, 1, 1)) if self.images else (array.shape[-1], (-1,))
-        mean, std = np.array(self.mean or [0], np.float32), np.array(self.std or [1], np.float32)
+        mean, std = np.array(self.mean or [0], np.float64), np.array(self.std or [1], np.float64)
         for flag, values in (("--mean", mean), ("--std", std)):
             if len(values) not in (1, count):
                 what = "channel" if self.images else "feature"
                 raise OnwardError(
                     f"{flag} has {len(values)} numbers. Give one, or one for each {what} ({count})."
                 )
-        normalised: Array = (array.astype(np.float32, copy=False) - mean.reshape(shape)) / std.reshape(shape)
+        dtype = np.dtype("f8" if array.dtype == np.float64 or needs_float64(mean, std) else "f4")
+        shifted: Array = array.astype(dtype, copy=False) - mean.astype(dtype).reshape(shape)
+        normalised: Array = (shifted / std.astype(dtype).reshape(shape)).astype(np.float32, copy=False)
         return normalised
 
 

@@ -106,7 +106,8 @@ class ModelSource:
             needs = replace(needs, class_names=None, outputs=1 if self._tuning.classes == 1 else None)
         flags = {key: value for key, value in vars(reading).items() if value is not None}
         own = {key: value for key, value in flags.items() if key not in ("mean", "std")}
-        return Request(like=like or stored, model=needs, **own, **options)
+        shifted = bool(reading.mean or self.card.mean)
+        return Request(like=like or stored, model=needs, shifted=shifted, **own, **options)
 
     def read(self, name: str, reading: Reading, like: DataInfo | None = None, **options: Any) -> Dataset:
         data, limit = read(name, self.request(reading, like, **options)), reading.limit
