@@ -5,18 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Literal
+from typing import cast
 
 from onward.data.arrays import IGNORED_LABEL, Targets
 from onward.data.builtin import DATASETS, load_builtin
 from onward.data.dataset import DataInfo, Dataset
 from onward.data.files import IMAGE_SUFFIXES, warn
 from onward.data.npz import load_arrays
-from onward.data.request import Request
+from onward.data.request import Form, Request
 from onward.data.text import Vocabulary
+from onward.data.unused import warn_unused
 from onward.errors import DataError
-
-Form = Literal["built-in", "arrays", "table", "images"]
 
 _FORMS: dict[str, Form] = {
     **dict.fromkeys((".npz", ".npy"), "arrays"),
@@ -29,14 +28,23 @@ _WAYS_OUT = {
     **dict.fromkeys((".pkl", ".pickle", ".pt", ".pth"), "Pickles are not read; save it with numpy.savez."),
     **dict.fromkeys((".txt", ".dat", ".data"), "If it is a table, end its name in .csv."),
 }
-_FOR_TABLES = ("text", "drop", "categorical", "fill_missing", "standardize", "decimal")
+
+
+class _DefaultTrue(int):
+    """Equals True, but can be told from a True that the caller gave."""
+
+    def __repr__(self) -> str:
+        return "True"
+
+
+_BY_DEFAULT = cast(bool, _DefaultTrue(1))
 
 
 def load_dataset(
     source: str | Path,
     *,
     data_dir: Path | None = None,
-    augment: bool = True,
+    augment: bool = _BY_DEFAULT,
     vocabulary: Vocabulary | None = None,
     labelled: bool = True,
     like: DataInfo | None = None,
@@ -61,9 +69,14 @@ def load_dataset(
     a file's labels are; both overrule the guesses from the file. The label ``ignored`` is no class.
     The arguments from ``label`` on are the command line's flags of the same names.
     """
+    if not isinstance(like, DataInfo | None):
+        raise DataError(
+            f"`like` is a {type(like).__name__}. Give a data set's `info`, or `DataInfo.from_json` of the "
+            "entry 'onward.data' in a model's metadata."
+        )
     request = Request(
         data_dir=data_dir,
-        augment=augment,
+        augment=None if augment is _BY_DEFAULT else bool(augment),
         vocabulary=vocabulary,
         labelled=labelled,
         like=like,
@@ -80,7 +93,17 @@ def load_dataset(
         max_length=max_length,
         image_size=image_size,
     )
-    return read(source, request)
+    data, form = read(source, request), form_of(source)
+    # The commands use these three elsewhere too: in the loss, and to resize batches.
+    guesses_labels = labelled and form != "built-in"
+    unused = {
+        "targets": targets and not guesses_labels,
+        "ignored": ignored != IGNORED_LABEL and not guesses_labels,
+        "image_size": image_size and (data.info.kind != "image" or data.info.shape[1:] != (image_size,) * 2),
+    }
+    for name in filter(unused.get, unused):
+        warn(f"`{name}` has no effect with {source}.")
+    return data
 
 
 def form_of(source: str | Path) -> Form | None:
@@ -105,7 +128,7 @@ def read(source: str | Path, request: Request) -> Dataset:
         data = replace(data, info=info)
     elif like and "text" in (like.kind, data.info.kind) and like.kind != data.info.kind:
         raise DataError(f"The model was trained on {like.kind} data, and {source} is {data.info.kind} data.")
-    _warn_unused(source, form, data.info, request)
+    warn_unused(source, form, data, request)
     return data
 
 
@@ -136,14 +159,6 @@ def _require_same_form(source: str | Path, form: Form, like: DataInfo | None) ->
         raise DataError(
             f"The model was trained on {like.kind} data, and {source} {held}. Give {like.kind} data."
         )
-
-
-def _warn_unused(source: str | Path, form: Form, info: DataInfo, request: Request) -> None:
-    unused = [] if form == "table" else [*_FOR_TABLES, *([] if form == "arrays" else ["label"])]
-    unused += [] if info.kind == "text" else ["tokenizer", "max_length"]
-    for name in unused:
-        if getattr(request, name):
-            warn(f"--{name.replace('_', '-')} has no effect with {source}.")
 
 
 def _unknown(source: str) -> DataError:

@@ -10,7 +10,7 @@ import numpy as np
 
 from onward.data.arrays import InputLayout, is_multi_hot, is_one_hot, is_too_fine, read_targets
 from onward.data.dataset import DataInfo, Dataset, describe_images
-from onward.data.files import HELD_OUT, warn
+from onward.data.files import HELD_OUT, listed, warn
 from onward.data.labels import Classes, as_target, spelled
 from onward.data.npy import read_arrays
 from onward.data.request import Request
@@ -41,8 +41,13 @@ def load_arrays(path: Path, request: Request) -> Dataset:
             next(iter(_read(labels).values()), np.empty(0)),
             f"{path} (x) and {labels} (y)",
         )
-    elif request.label and request.labelled:
-        stored = _with_target_named(stored, request.label[0], path)
+    elif request.label:
+        # Labels that are not learnt must not become inputs.
+        unread = [_named(label) for label in {*request.label} - {*request.label[: request.labelled]}]
+        stored = {name: array for name, array in stored.items() if not any(p.match(name) for p in unread)}
+        stored = _with_target_named(stored, request.label[0], path) if request.labelled else stored
+    if request.labelled and request.label[1:]:
+        warn(f"{path}: Only the first --label is learnt, and not {listed(request.label[1:])}.")
     try:
         return _dataset(path.stem, stored, request)
     except DataError as error:
@@ -69,9 +74,13 @@ def _labels_file(path: Path, request: Request) -> Path:
     return found[0]
 
 
-def _with_target_named(stored: dict[str, Array], label: str, path: Path) -> dict[str, Array]:
+def _named(label: str) -> re.Pattern[str]:
     """`label` may leave out the suffix of a split."""
-    pattern = re.compile(f"{re.escape(label.strip())}(?=(_(train|{'|'.join(HELD_OUT)}))?$)", re.IGNORECASE)
+    return re.compile(f"{re.escape(label.strip())}(?=(_(train|{'|'.join(HELD_OUT)}))?$)", re.IGNORECASE)
+
+
+def _with_target_named(stored: dict[str, Array], label: str, path: Path) -> dict[str, Array]:
+    pattern = _named(label)
     renamed = {
         pattern.sub(_TARGET, name, 1) if pattern.match(name) else name: a for name, a in stored.items()
     }

@@ -4,11 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from onward.data.arrays import IGNORED_LABEL, Targets
 from onward.data.dataset import DataInfo
 from onward.data.text import Vocabulary
 from onward.data.tokenizer import DEFAULT_LENGTH, Encoder, Tokenizer
+
+Form = Literal["built-in", "arrays", "table", "images"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +35,7 @@ class Request:
     """The arguments of `load_dataset`, and a few that only the commands set."""
 
     data_dir: Path | None = None
-    augment: bool = True
+    augment: bool | None = None  # where the data set has a usual augmentation, unless False
     vocabulary: Vocabulary | None = None
     labelled: bool = True
     like: DataInfo | None = None

@@ -41,7 +41,7 @@ class CifarReader:
             labels = np.concatenate([part[:, self.label_bytes - 1] for part in parts])
             return Samples(images, labels, pixels=[UNNAMED_INPUT], augmentation=augmentation)
 
-        train = split(self.train_files, CropAndFlip() if request.augment else None)
+        train = split(self.train_files, None if request.augment is False else CropAndFlip())
         names = tuple(members.get(self.names_file, b"").decode(errors="replace").split())
         info = describe_images(train, self.classes, names if len(names) == self.classes else None)
         return Dataset(self.name, train, split((self.test_file,), None), info)

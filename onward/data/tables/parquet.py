@@ -23,7 +23,8 @@ def open_parquet(path: Path, hints: Collection[str], decimal: str | None) -> Tab
     if first is None:
         raise no_rows()
     names = list(first.columns)
-    return Table(names, partial(_chunks, path, min(_MOST_ROWS, _CELLS_AT_ONCE // max(1, len(names))), names))
+    rows = min(_MOST_ROWS, _CELLS_AT_ONCE // max(1, len(names)))
+    return Table(names, partial(_chunks, path, rows, names), decimal or ".")
 
 
 def _chunks(path: Path, rows: int, names: list[str] | None = None) -> Iterator[Chunk]:

@@ -1,7 +1,7 @@
 """Decides what each column of a table is for."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from onward.data.arrays import needs_float64
@@ -54,7 +54,33 @@ class Planner:
             schema = replace(schema, labels=targets)
         if request.model.fills_gaps or request.fill_missing:
             schema = replace(schema, gaps="keep" if request.model.fills_gaps else "fill")
+        why = (
+            "on a model that has stored how its columns are read"
+            if stored
+            else "with these columns and this model"
+        )
+        self.notes += [f"{flag} has no effect {why}." for flag in self._unused_flags(schema)]
         return schema, classes
+
+    def _unused_flags(self, schema: Schema) -> Iterator[str]:
+        """Those that the schema does not follow. To repeat the flags of training is no mistake."""
+        request, table, columns = self._request, self._table, (*schema.columns, *schema.labels)
+        kinds = {table.find(column.name): column.kind for column in columns}
+        for flag, names, wanted in (
+            ("--text", request.text, ("text", "string")),
+            ("--categorical", request.categorical, ("category", "string", None)),
+            ("--drop", request.drop, (None,)),
+        ):
+            for name in names:
+                found = table.named(name)
+                if (kinds.get(found) if found else None) not in wanted:
+                    yield f"{flag} {name}"
+        scaled = any((column.mean, column.std) != (0, 1) for column in columns)
+        if request.standardize not in (None, scaled):
+            yield "--standardize" if request.standardize else "--no-standardize"
+        has_numbers = any(column.kind in ("number", "integer") for column in schema.columns)
+        if request.fill_missing and not (has_numbers and schema.gaps == "fill"):
+            yield "--fill-missing"
 
     def _label_names(self) -> list[str]:
         table, request = self._table, self._request

@@ -52,11 +52,15 @@ class Table:
             raise DataError(f"Both of the columns {listed(found)} could be {name!r}. Rename one.")
         return name.strip() if len(found) > 1 else next(iter(found), None)
 
-    def require(self, name: str, why: str) -> str:
-        """`name` may also be a column's number, from 1."""
+    def named(self, name: str) -> str | None:
+        """The column that a flag means. That may also give a column's number, from 1."""
         found = self.find(name)
-        if found is None and why.startswith("--") and re.fullmatch(r"[1-9][0-9]{0,8}", name):
-            found = next(iter(self.names[int(name) - 1 :]), None)
+        if found is None and re.fullmatch(r"[1-9][0-9]{0,8}", name):
+            return next(iter(self.names[int(name) - 1 :]), None)
+        return found
+
+    def require(self, name: str, why: str) -> str:
+        found = self.named(name) if why.startswith("--") else self.find(name)
         if found is None:
             raise DataError(
                 f"It has no column {name!r}, which {why}. Its columns are {listed(self.names, 20)}. "

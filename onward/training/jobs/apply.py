@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from onward.data import DataInfo, Samples, read_texts
+from onward.data import DataInfo, Dataset, Samples, read_texts
 from onward.data.dataset import describe_text
 from onward.data.load import form_of
 from onward.data.schema import Column
 from onward.data.text import decode_text, split_lines
 from onward.data.tokenizer import TokenRows
+from onward.data.unused import warn_unused
 from onward.errors import DataError, OnwardError
 from onward.frontend.imported.saving import writing
 from onward.frontend.optim import SGD
@@ -117,10 +118,13 @@ def _questions(name: str, source: ModelSource, reading: Reading) -> tuple[Sample
     """The rows, their description, and the texts or files that they were made from."""
     stored, form = source.card.info, form_of(name)
     is_text = form is None or (form != "built-in" and " " in name and not os.path.exists(name))  # noqa: PTH110
-    if is_text and (encoder := source.request(reading).encoder):
+    request = source.request(reading)
+    if is_text and (encoder := request.encoder):
         texts = _texts(name)[: reading.limit]
         info = describe_text(encoder, *((stored.classes, stored.class_names) if stored else ()))
-        return Samples(TokenRows(encoder).add(texts).finish()), info, Echo("text", texts)
+        rows = Samples(TokenRows(encoder).add(texts).finish())
+        warn_unused("plain text", None, Dataset(name, rows, None, info), request)
+        return rows, info, Echo("text", texts)
     data = source.read(name, reading, augment=False, labelled=False)
     return data.val or data.train, data.info, Echo("file", data.files) if data.files else None
 
