@@ -17,7 +17,10 @@ def evaluate(
     graph: flags.Graph = True,
     target: flags.Target = None,
 ) -> None:
-    """Print a model's loss and accuracy on the held-out rows, or on all if there are none."""
+    """Print a model's loss and accuracy on the held-out rows, or on all if there are none.
+
+    Of the data that it was trained on with --val-split, those are the rows that were held out then.
+    """
     from onward.cli.catalog import open_model
     from onward.training import jobs
 

@@ -29,7 +29,10 @@ def predict(
     where: flags.DeviceFlags,
     target: flags.Target = None,
 ) -> None:
-    """Print a model's answer for each row: a table on a terminal, and CSV elsewhere."""
+    """Print a model's answer for each row: a table on a terminal, and CSV elsewhere.
+
+    Every row is answered, also of the data that the model was trained on with --val-split.
+    """
     from onward.cli.catalog import open_model
     from onward.training import jobs
 

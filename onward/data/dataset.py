@@ -2,11 +2,12 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal, get_args
 
 import numpy as np
 
+from onward.data.held_out import Split
 from onward.data.limits import MAX_ROW_BYTES
 from onward.data.samples import Samples
 from onward.data.schema import Schema
@@ -26,7 +27,8 @@ class DataInfo:
 
     ``shape`` is that of one row of the first input. ``classes`` is None for regression. ``mean`` and ``std``
     are per channel, for images as batches hold them. ``table`` says how columns become inputs.
-    With ``multi_label``, each of a row's ``target_size`` values is a yes or a no.
+    With ``multi_label``, each of a row's ``target_size`` values is a yes or a no. ``split`` says which
+    rows `--val-split` held out.
     """
 
     kind: Kind
@@ -40,6 +42,7 @@ class DataInfo:
     table: Schema | None = None
     tokenizer: Tokenizer | None = None
     multi_label: bool = False
+    split: Split | None = field(default=None, repr=False)
 
     def to_json(self) -> str:
         fields = {"version": _FORMAT_VERSION, **asdict(self)}
@@ -72,6 +75,7 @@ class DataInfo:
                 Schema.from_fields(table) if table else None,
                 Tokenizer(str(tokenizer["definition"]), int(tokenizer["length"])) if tokenizer else None,
                 bool(fields.get("multi_label")),
+                Split.from_fields(fields["split"]) if fields.get("split") else None,
             )
             if not 0 < math.prod(info.shape) <= MAX_ROW_BYTES or (
                 info.kind == "image" and not _is_image(info.shape)

@@ -129,7 +129,8 @@ def read(source: str | Path, request: Request) -> Dataset:
     elif like and "text" in (like.kind, data.info.kind) and like.kind != data.info.kind:
         raise DataError(f"The model was trained on {like.kind} data, and {source} is {data.info.kind} data.")
     warn_unused(source, form, data, request)
-    return data
+    # A split that was copied from `like` would not hold for a run on these rows.
+    return replace(data, info=replace(data.info, split=None))
 
 
 def _read_form(source: str | Path, form: Form, request: Request) -> Dataset:

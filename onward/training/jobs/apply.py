@@ -30,7 +30,7 @@ from onward.training.jobs import tables
 from onward.training.jobs.answers import Echo, as_table, run_model
 from onward.training.jobs.needs import output_width
 from onward.training.jobs.objective import MSE, Objective, answer_of
-from onward.training.jobs.sources import ModelSource, Reading, fitted
+from onward.training.jobs.sources import ModelSource, Reading, fitted, split_as_in_training
 from onward.training.trainer import Trainer
 
 _WRITERS = {".csv": tables.write_csv, ".jsonl": tables.write_json_lines}
@@ -48,11 +48,16 @@ def evaluate(
 ) -> None:
     source.require_trained()
     stored, objective = source.card.info, Objective.of(source.card, **loss)
-    data = source.read(data_name, reading, augment=False, **objective.reading(stored))
+    # --limit counts the rows that are scored, and a split is only found with all of its rows.
+    limit = reading.limit and reading.limit + (stored.split.rows if stored and stored.split else 0)
+    whole = source.read(data_name, replace(reading, limit=limit), augment=False, **objective.reading(stored))
+    data = split_as_in_training(whole, stored)
+    skipped = len(data.train) if data.val and not whole.val else 0
     model = source.build(objective.sizing(data), reading)
     objective = objective.decided(stored or data.info, output_width(model))
     card = source.card_for(data.info, reading)
     rows = fitted(data.val or data.train, model, card, data_name, images=data.info.kind == "image")
+    rows = rows.head(reading.limit or len(rows))
     score = Trainer(model, objective.make(), SGD(), **engine).evaluate(rows, batch_size)
     console = plain_console(quiet=current_world().global_rank > 0)
     columns = _value_columns(data.info)
@@ -61,13 +66,14 @@ def evaluate(
     if as_json:
         finite = score.loss if math.isfinite(score.loss) else None
         own = {} if error is None else {"rmse": error}
+        own |= {"training_rows_left_out": skipped} if skipped else {}
         console.print(json.dumps({"rows": len(rows), "loss": finite, "accuracy": score.accuracy, **own}))
     else:
         accuracy = "" if score.accuracy is None else f", accuracy {score.accuracy:.2%}"
         accuracy += "" if error is None else f", root mean square error {error:.6g}"
-        console.print(
-            f"loss {score.loss:.4f}{accuracy} on {len(rows):,}{' held-out' if data.val else ''} rows"
-        )
+        scored = f"{len(rows):,}{' held-out' if data.val else ''} rows"
+        scored += f", without the {skipped:,} that the model was trained on" if skipped else ""
+        console.print(f"loss {score.loss:.4f}{accuracy} on {scored}")
 
 
 def predict(

@@ -11,6 +11,7 @@ import numpy as np
 
 from onward.data import DataInfo, Dataset, Samples
 from onward.data.files import listed, warn
+from onward.data.held_out import Split
 from onward.data.load import form_of, read
 from onward.data.request import Needs, Request
 from onward.data.samples import UNNAMED_INPUT
@@ -18,6 +19,7 @@ from onward.errors import DataError, ModelError, OnwardError, OnwardWarning
 from onward.frontend.imported.model import ImportedModel, load
 from onward.frontend.nn.init import manual_seed
 from onward.frontend.nn.module import Module
+from onward.ir import Array
 from onward.training.jobs.card import Card
 from onward.training.jobs.factory import call_factory, is_python
 from onward.training.jobs.interface import Conversion, Declared
@@ -165,13 +167,39 @@ def model_file(source: str, builtin: Collection[str] = ()) -> Path:
     return path
 
 
-def hold_out(data: Dataset, share: float) -> Dataset:
-    """A draw that no seed changes, so that runs can be compared."""
-    count = round(share * len(data.train)) if 0 < share < 1 else 0
-    if not 0 < count < len(data.train):
-        raise OnwardError(f"--val-split {share} must leave both parts some of the {len(data.train):,} rows.")
-    held, kept = np.split(np.random.default_rng(0).permutation(len(data.train)), [count])
-    return replace(data, train=data.train._subset(np.sort(kept)), val=data.train._subset(np.sort(held)))
+def hold_out(data: Dataset, share: float, stored: DataInfo | None = None) -> Dataset:
+    """A draw that no seed changes, so that runs can be compared. What `stored` held out comes first."""
+    rows = len(data.train)
+    count = round(share * rows) if 0 < share < 1 else 0
+    if not 0 < count < rows:
+        raise OnwardError(f"--val-split {share} must leave both parts some of the {rows:,} rows.")
+    order = np.random.default_rng(0).permutation(rows)
+    if (unseen := _unseen_rows(data, stored)) is not None:
+        order = order[np.argsort(~unseen[order], kind="stable")]
+        if (seen := count - unseen.sum()) > 0:
+            warn(f"The model was trained on {seen:,} of the {count:,} held-out rows, so they score too well.")
+    held = np.zeros(rows, bool)
+    held[order[:count]] = True
+    return replace(_parted(data, held), info=replace(data.info, split=Split.of(data.train, held)))
+
+
+def split_as_in_training(data: Dataset, stored: DataInfo | None) -> Dataset:
+    """If the model was trained on a part of this data, the other rows are held out."""
+    unseen = None if data.val else _unseen_rows(data, stored)
+    return data if unseen is None else _parted(data, unseen)
+
+
+def _unseen_rows(data: Dataset, stored: DataInfo | None) -> Array | None:
+    if not (stored and stored.split):
+        return None
+    unseen = stored.split.unseen(data.train)
+    if unseen is None and stored.split.overlaps(data.train):
+        warn(f"{data.name} holds most of the rows that the model was trained on, so its score is too good.")
+    return unseen
+
+
+def _parted(data: Dataset, held: Array) -> Dataset:
+    return replace(data, train=data.train._subset(~held), val=data.train._subset(held))
 
 
 def fitted(samples: Samples, model: Module, card: Card, origin: str, *, images: bool) -> Samples:
