@@ -70,14 +70,15 @@ class Spellings:
         return self._exact[equal[0]]
 
 
-def distinct_names(counts: Mapping[str, int]) -> dict[str, list[str]]:
+def distinct_names(counts: Mapping[str, int], *, by_value: bool) -> dict[str, list[str]]:
     """Each value's spellings by its key, the commonest first."""
     tidy: Counter[str] = Counter()
     for spelling, count in counts.items():
         tidy[unicodedata.normalize("NFC", spelling).strip()] += count
     groups: dict[str, list[str]] = {}
     for spelling in sorted(tidy, key=lambda spelling: (-tidy[spelling], spelling)):
-        groups.setdefault(key_of(spelling), []).append(spelling)
+        key = key_of(spelling)
+        groups.setdefault(value_key(key) if by_value else key, []).append(spelling)
     return groups
 
 
@@ -96,7 +97,7 @@ class Classes:
         fixed, ignored = request.classes, request.ignored
         if names := request.class_names:
             return cls(names, max(2, len(names)), len(names), ignored)
-        groups = distinct_names(counts)
+        groups = distinct_names(counts, by_value=request.old_guesses)
         groups = {key: group for key, group in groups.items() if key not in (*_NO_LABEL, str(ignored))}
         for usual, *others in groups.values():
             if others:
@@ -160,7 +161,7 @@ def _ordered_names(groups: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
         return tuple(sorted(group[0] for group in groups.values()))
     keys = sorted(groups, key=lambda key: (float(value_key(key)), key))
     whole = all(key.removeprefix("-").isdecimal() for key in keys)
-    return tuple(key if whole else groups[key][0] for key in keys)
+    return tuple(key if whole and not groups[key][0].isdecimal() else groups[key][0] for key in keys)
 
 
 def as_target(labels: Array, classes: Classes, request: Request) -> tuple[Array, int | None]:

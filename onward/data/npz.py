@@ -168,7 +168,7 @@ def _dataset(name: str, stored: dict[str, Array], request: Request) -> Dataset:
 
 def _is_multi_label(labels: list[Array], inputs: Array, request: Request) -> bool:
     """Rows of 0 and 1 may also be one-hot, or hold one of two classes for each token of the input."""
-    if not labels or request.targets == "labels" or not all(map(is_multi_hot, labels)):
+    if not labels or not request.may_be_multi_label or not all(map(is_multi_hot, labels)):
         return False
     if request.takes_values:
         return True

@@ -53,6 +53,8 @@ class Request:
     image_size: int | None = None
     limit: int | None = None  # a reader may stop after so many rows of a split
     own_loss: bool = False  # so the model's outputs need not be classes
+    # For a run that began before codes stayed apart, and dates and multi-label targets were known:
+    old_guesses: bool = False
     shifted: bool = False  # --mean is subtracted later, from the first input
     model: Needs = field(default_factory=Needs)
 
@@ -65,6 +67,10 @@ class Request:
         """How many the model has, if that is settled."""
         outputs = 0 if self.own_loss else self.model.outputs or 0
         return outputs if outputs > 1 else self.like.classes if self.like else None
+
+    @property
+    def may_be_multi_label(self) -> bool:
+        return self.targets != "labels" and not self.old_guesses
 
     @property
     def takes_values(self) -> bool:

@@ -49,6 +49,8 @@ class Planner:
             rest = [name for name in self._table.names if name not in dropped and name not in labels]
             counted = dict.fromkeys(self._categorical, 2 * MOST_CATEGORIES)
             facts = survey(self._table, [*rest, *taught], counted | dict.fromkeys(taught, MAX_NAMED_CLASSES))
+            if request.old_guesses:
+                facts = {name: replace(each, has_dates=False) for name, each in facts.items()}
             targets, classes = self._targets([facts[name] for name in taught])
             schema = stored or Schema(self._inputs({name: facts[name] for name in rest}))
             schema = replace(schema, labels=targets)
@@ -134,7 +136,8 @@ class Planner:
             return request.targets != "values"
         if len(label.counts) > label.most:
             return False
-        keys = [{"true": "1", "false": "0"}.get(key, key) for key in distinct_names(label.counts) if key]
+        groups = distinct_names(label.counts, by_value=request.old_guesses)
+        keys = [{"true": "1", "false": "0"}.get(key, key) for key in groups if key]
         if request.model.outputs == 1 and len(keys) > 2:
             return False
         numbers = [number for number in map(whole_number, keys) if number is not None]
@@ -231,7 +234,7 @@ class Planner:
             return self._leave_out(
                 name, "holds dates or times", " To use them, add columns such as the weekday."
             )
-        groups = distinct_names(facts.counts)
+        groups = distinct_names(facts.counts, by_value=self._request.old_guesses)
         if not forced and _are_measures(groups):
             raise DataError(
                 f"{facts.first_place} holds {listed([facts.first_word])}, a number with a unit or a sign. "

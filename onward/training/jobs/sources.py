@@ -57,6 +57,7 @@ class Reading:
     decimal: str | None = None
     tokenizer: Path | None = None
     max_length: int | None = None
+    old_guesses: bool = False  # to resume a run that began with them
 
 
 class ModelSource:
