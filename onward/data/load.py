@@ -130,7 +130,8 @@ def read(source: str | Path, request: Request) -> Dataset:
         raise DataError(f"The model was trained on {like.kind} data, and {source} is {data.info.kind} data.")
     warn_unused(source, form, data, request)
     # A split that was copied from `like` would not hold for a run on these rows.
-    return replace(data, info=replace(data.info, split=None))
+    info = replace(data.info, split=None)
+    return replace(data, train=data.train._marked(info), val=data.val and data.val._marked(info), info=info)
 
 
 def _read_form(source: str | Path, form: Form, request: Request) -> Dataset:

@@ -3,13 +3,16 @@
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from onward.data.augment import sample_bits
 from onward.errors import DataError
+
+if TYPE_CHECKING:
+    from onward.data.dataset import DataInfo
 
 Array = NDArray[Any]
 Augmentation = Callable[[Array, NDArray[np.uint64]], Array]
@@ -78,6 +81,7 @@ class Samples:
         self._pixels = frozenset(pixels)
         self._augmentation = augmentation
         self._conversions: tuple[Conversion, ...] = ()
+        self._read_as: DataInfo | None = None  # while the rows are as a reader gave them
         self._target = None if target is None else checked_rows(target, "The target", text=raw)
 
         lengths = {repr(name): len(rows) for name, rows in self._inputs.items()}
@@ -127,9 +131,14 @@ class Samples:
         relabelled._target = target
         return relabelled
 
+    def _marked(self, read_as: "DataInfo | None") -> "Samples":
+        marked = copy.copy(self)
+        marked._read_as = read_as
+        return marked
+
     def _converted(self, convert: Conversion) -> "Samples":
         """The same rows, with the inputs of each batch passed through ``convert`` last."""
-        converted = copy.copy(self)
+        converted = self._marked(None)
         converted._conversions = (*self._conversions, convert)
         return converted
 

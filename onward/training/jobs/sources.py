@@ -205,7 +205,7 @@ def _parted(data: Dataset, held: Array) -> Dataset:
 
 def fitted(samples: Samples, model: Module, card: Card, origin: str, *, images: bool) -> Samples:
     """The rows as the model takes them. `origin` is what the user called them."""
-    samples = in_models_terms(samples, model, card.info)
+    samples = in_models_terms(samples._marked(None), model, card.info)
     ports = model._file.inputs if isinstance(model, ImportedModel) else []
     declared = {port.name: Declared.of(port) for port in ports}
     own, keys = model._input_names(), list(samples.take([0]).inputs)
