@@ -1,7 +1,7 @@
 """Decides what each column of a table is for."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from onward.data.arrays import needs_float64
@@ -13,6 +13,7 @@ from onward.data.schema import Column, ColumnKind, Schema
 from onward.data.tables.cells import decimal_marks
 from onward.data.tables.survey import MOST_CATEGORIES, Facts, survey
 from onward.data.tables.table import Table, name_key
+from onward.data.unused import unused_on_table
 from onward.errors import DataError
 
 USUAL_LABELS = ("label", "labels", "target", "y", "class")
@@ -61,28 +62,10 @@ class Planner:
             if stored
             else "with these columns and this model"
         )
-        self.notes += [f"{flag} has no effect {why}." for flag in self._unused_flags(schema)]
+        self.notes += [
+            f"{flag} has no effect {why}." for flag in unused_on_table(self._table, schema, request)
+        ]
         return schema, classes
-
-    def _unused_flags(self, schema: Schema) -> Iterator[str]:
-        """Those that the schema does not follow. To repeat the flags of training is no mistake."""
-        request, table, columns = self._request, self._table, (*schema.columns, *schema.labels)
-        kinds = {table.find(column.name): column.kind for column in columns}
-        for flag, names, wanted in (
-            ("--text", request.text, ("text", "string")),
-            ("--categorical", request.categorical, ("category", "string", None)),
-            ("--drop", request.drop, (None,)),
-        ):
-            for name in names:
-                found = table.named(name)
-                if (kinds.get(found) if found else None) not in wanted:
-                    yield f"{flag} {name}"
-        scaled = any((column.mean, column.std) != (0, 1) for column in columns)
-        if request.standardize not in (None, scaled):
-            yield "--standardize" if request.standardize else "--no-standardize"
-        has_numbers = any(column.kind in ("number", "integer") for column in schema.columns)
-        if request.fill_missing and not (has_numbers and schema.gaps == "fill"):
-            yield "--fill-missing"
 
     def _label_names(self) -> list[str]:
         table, request = self._table, self._request

@@ -7,10 +7,9 @@ from typing import Any
 
 from onward.data import DataInfo
 from onward.errors import ModelError
+from onward.frontend.imported.metadata import DATA_INFO_KEY, TRAINING_KEY
 from onward.training.jobs.needs import without_labels
-from onward.training.run_folder import DATA_INFO_KEY
 
-_KEY = "onward.training"
 _FORMAT_VERSION = 1
 
 
@@ -32,24 +31,24 @@ class Card:
     def to_metadata(self) -> dict[str, str]:
         own = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "info"}
         info = {DATA_INFO_KEY: self.info.to_json()} if self.info else {}
-        return info | {_KEY: json.dumps({"version": _FORMAT_VERSION, **own})}
+        return info | {TRAINING_KEY: json.dumps({"version": _FORMAT_VERSION, **own})}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> "Card":
         info = DataInfo.from_json(metadata[DATA_INFO_KEY]) if DATA_INFO_KEY in metadata else None
-        if _KEY not in metadata:
+        if TRAINING_KEY not in metadata:
             return cls(info)
         try:
-            stored = json.loads(metadata[_KEY])
+            stored = json.loads(metadata[TRAINING_KEY])
             if stored["version"] != _FORMAT_VERSION:
                 raise ModelError(
-                    f"The model's metadata {_KEY!r} has format {stored['version']!r}, and this Onward reads "
-                    f"format {_FORMAT_VERSION}. Upgrade Onward."
+                    f"The model's metadata {TRAINING_KEY!r} has format {stored['version']!r}, and this "
+                    f"Onward reads format {_FORMAT_VERSION}. Upgrade Onward."
                 )
             mean, std = (tuple(map(float, stored[key])) if stored[key] else None for key in ("mean", "std"))
             loss, size = stored["loss"], stored["image_size"]
             return cls(info, loss and str(loss), dict(stored["loss_options"]), mean, std, size and int(size))
         except (KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
             raise ModelError(
-                f"The model's metadata {_KEY!r} is damaged ({error!r}). Export it again."
+                f"The model's metadata {TRAINING_KEY!r} is damaged ({error!r}). Export it again."
             ) from None

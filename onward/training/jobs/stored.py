@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from onward.data import DataInfo, Dataset, Samples
 from onward.data.files import warn
+from onward.frontend.imported.metadata import DATA_INFO_KEY
 from onward.frontend.imported.model import ImportedModel
 from onward.frontend.losses import LOSSES, Loss
 from onward.frontend.nn.module import Module
 from onward.training.jobs.card import Card
 from onward.training.jobs.sources import fitted, split_as_in_training
-from onward.training.run_folder import DATA_INFO_KEY
 
 
 def card_of(model: Module) -> Card:
