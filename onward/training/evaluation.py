@@ -30,7 +30,9 @@ _ELEMENTS_PER_ID = 16
 
 def evaluate(trainer: Trainer, data: Any, batch_size: int | None) -> Score:
     if isinstance(data, Dataset):
-        data = data.val or data.train
+        from onward.training.jobs.stored import rows_to_score  # the jobs import the trainer
+
+        data = rows_to_score(data, trainer.model)
     feed = feed_for_scoring(trainer, rows_or_batches(data, trainer.model), batch_size)
     if trainer._ranks:
         require_same(trainer._world, {"the data": feed.describe(), "the batch size": batch_size})

@@ -139,7 +139,9 @@ Feed = RowFeed | BatchFeed
 
 def rows_or_batches(data: Any, model: Module) -> Samples | Iterable[Any]:
     if isinstance(data, Samples):
-        return data
+        from onward.training.jobs.stored import prepared_for  # the jobs import the trainer
+
+        return prepared_for(model, data)
     if (tensors := _tensors_of(data)) is not None:
         data = split_batch(tensors)
     pair = isinstance(data, tuple | list) and len(data) == 2 and (data[1] is None or _is_array(data[1]))

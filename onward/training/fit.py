@@ -21,7 +21,7 @@ from onward.training.progress import Metrics
 from onward.training.recipe import fine_tuning
 from onward.training.report import Report, describe_run
 from onward.training.run import Run
-from onward.training.run_folder import DATA_INFO_KEY, RunFolder
+from onward.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from onward.training.trainer import Trainer
@@ -43,9 +43,8 @@ def fit(
     for option in ("resume", "tensorboard"):
         if getattr(plan, option) and out is None:
             raise OnwardError(f"`{option}` needs `out`, the folder of the run.")
-    given, metadata = data, dict(metadata or {})
+    given = data
     if isinstance(data, Dataset):
-        metadata.setdefault(DATA_INFO_KEY, data.info.to_json())
         data, val = data.train, data.val if val is None else val
     if isinstance(val, Dataset):
         val = val.val or val.train
@@ -54,6 +53,11 @@ def fit(
 
     trainer.flush()
     train, held_out = _feeds(trainer, data, val, plan)
+    if metadata is None:
+        from onward.training.jobs.stored import note_training  # the jobs import the trainer
+
+        info = given.info if isinstance(given, Dataset) else None
+        metadata = note_training(trainer.model, info, trainer._tracer.loss)
     if trainer._ranks:
         facts = {"the data": train.describe(), "the held-out data": held_out and held_out.describe()}
         settings = {name: str(value) for name, value in vars(plan).items()}
