@@ -54,8 +54,8 @@ class RunFlags:
 @dataclass(frozen=True)
 class SplitFlags:
     augment: Annotated[
-        bool, flag("Data", "Crop and flip CIFAR's images (default).", "--augment/--no-augment")
-    ] = True
+        bool | None, flag("Data", "Crop and flip CIFAR's images (default).", "--augment/--no-augment")
+    ] = None
     val: Annotated[str | None, flag("Data", "Held-out rows from another file.", metavar="FILE")] = None
     val_split: Annotated[float | None, flag("Data", "Hold out this share of the training rows.", **REAL)] = (
         None

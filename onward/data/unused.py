@@ -28,6 +28,7 @@ def _unused(form: Form | None, data: Dataset, request: Request) -> Iterator[str]
         **dict.fromkeys(("tokenizer", "max_length"), encodes_text),
         "label": form in ("table", "arrays"),
         "data_dir": form == "built-in" and data.name != "digits",
+        "augment": data.train._augmentation is not None,
     }
     yield from (
         f"--{name.replace('_', '-')}" for name, read in is_read.items() if not read and getattr(request, name)

@@ -12,6 +12,7 @@ WORDS = Vocabulary(("good",), 4)
 X, Y = np.eye(4), np.array([0, 1, 0, 1])
 OPTIONS = {
     "data_dir": ("elsewhere", "--data-dir"),
+    "augment": (True, "--augment"),
     "vocabulary": (WORDS, "`vocabulary`"),
     "max_length": (8, "--max-length"),
     "image_size": (5, "`image_size`"),

@@ -55,7 +55,8 @@ def of_data(data: Dataset, ready: Dataset) -> Iterator[Line]:
     if table := data.info.table:
         kinds = [c.name + (f" ({c.width} categories)" if c.kind == "category" else "") for c in table.columns]
         yield "columns", _some(kinds, "")
-        yield "label", _some([label.name for label in table.labels], "") + ("" if task else ", as numbers")
+        read_as = "" if task else ", each a yes or a no" if data.info.multi_label else ", as numbers"
+        yield "label", _some([label.name for label in table.labels], "") + read_as
     if data.info.class_names and (table or data.name not in DATASETS):
         yield "classes", _some(data.info.class_names, "")
     if data.info.tokenizer and (cut := _share_cut(data.train)) > 0.1:

@@ -29,7 +29,7 @@ from onward.training.jobs import fine_tuning, summary
 from onward.training.jobs.card import Card
 from onward.training.jobs.convention import Convention
 from onward.training.jobs.needs import output_width
-from onward.training.jobs.objective import CROSS_ENTROPY, Objective
+from onward.training.jobs.objective import CROSS_ENTROPY, Objective, warn_unused
 from onward.training.jobs.optimizing import Scheduling, make_optimizer
 from onward.training.jobs.profile import report, time_steps
 from onward.training.jobs.sources import (
@@ -56,6 +56,7 @@ class Job:
     epochs: int
     summary: list[tuple[str, str]]
     folder: Path
+    old_guesses: bool
 
 
 def set_up(
@@ -68,7 +69,7 @@ def set_up(
     engine: Mapping[str, Any],
     batch_size: int | None,
     epochs: int | None = None,
-    augment: bool = False,
+    augment: bool | None = False,
     val: str | None = None,
     val_split: float | None = None,
     allow_recipe: bool = False,
@@ -78,7 +79,10 @@ def set_up(
     """With `allow_recipe`, a pretrained file gets the recipe for fine-tuning."""
     objective, world = Objective.of(source.card, **loss), current_world()
 
-    def read(*, recipe: bool) -> tuple[Dataset, Reading]:
+    if val is not None and val_split is not None:
+        warn_unused("val_split", "--val")
+
+    def read(reading: Reading, *, recipe: bool) -> tuple[Dataset, Reading]:
         own = fine_tuning.with_files_beside(source, data_name, reading, recipe=recipe)
         data = source.read(data_name, own, augment=augment, **objective.reading(None))
         if val is not None:
@@ -87,17 +91,23 @@ def set_up(
             other = source.read(val, alike, data.info, **objective.reading(data.info))
             data = replace(data, val=other.val or other.train)
         elif val_split is not None:
-            data = hold_out(data, val_split)
+            data = hold_out(data, val_split, source.card.info)
         return data, own
 
     recipe = allow_recipe and source._loaded is not None and bool(is_pretrained(source._loaded))
-    data, used = read(recipe=recipe)
+    data, used = read(reading, recipe=recipe)
     name = f"{source.name}-{data.name}"
     folder = out or Path(world.on_rank_zero(lambda: str(_default_folder(name, resume=resume))))
     begun = world.on_rank_zero(RunFolder(folder).checkpoints.facts) if resume else None
     if allow_recipe and begun and recipe != (begun["identity"]["optimizer"] == FineTune.__name__):
         recipe = not recipe
-        data, used = read(recipe=recipe)
+        data, used = read(reading, recipe=recipe)
+    # Checkpoints from before the present guesses have no notes.
+    if begun and ("notes" not in begun or begun["notes"].get("old_guesses")):
+        today, (data, used) = data.info, read(replace(reading, old_guesses=True), recipe=recipe)
+        if data.info != today:
+            message = "The run goes on reading dates, codes and labels as the Onward that began it did."
+            warnings.warn(message, OnwardWarning, stacklevel=2)
 
     rule = make_optimizer(None if recipe else source.defaults_for(data_name), **optimizer)
     model = source.build(objective.sizing(data), used)
@@ -135,7 +145,7 @@ def set_up(
         *([("tokens", f"from {used.tokenizer}")] if used.tokenizer != reading.tokenizer else []),
         summary.of_step(trainer, str(objective.name), batch_size),
     ]
-    return Job(name, trainer, ready, card, batch_size, epochs, lines, folder)
+    return Job(name, trainer, ready, card, batch_size, epochs, lines, folder, used.old_guesses)
 
 
 def train(
@@ -156,7 +166,8 @@ def train(
     plan = Plan(job.epochs, job.batch_size, shuffle=True, **options)
     console = plain_console(quiet=quiet or world.global_rank > 0)
     summary.show(console, [*job.summary, *summary.of_recipe(trainer.optimizer), ("out", str(folder))])
-    stored: dict[str, Any] = {"metadata": card.to_metadata(), "notes": {"mean": card.mean, "std": card.std}}
+    notes = {"mean": card.mean, "std": card.std, "old_guesses": job.old_guesses}
+    stored: dict[str, Any] = {"metadata": card.to_metadata(), "notes": notes}
     with (
         _pointing_to_image_size(trainer.model, job.data),
         dumping_passes(None if world.global_rank else dump_passes),
