@@ -16,8 +16,7 @@ test-long: $(VENV)/.installed-dev
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet --editable '.[cuda]'
-	NVIDIA_TF32_OVERRIDE=0 $(BIN)/pytest -m gpu
-	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.gpu --check
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
