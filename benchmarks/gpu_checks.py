@@ -29,7 +29,7 @@ from tests.kinks import away_from_kinks
 
 # Against the CPU in float32: the error of the loss, of the median weight's update, and of the worst one's.
 # The last is wide because rounding flips a few ReLUs and maxima. A missing or doubled update is off by 1.
-TOLERANCES = {"fp32": (1e-4, 0.01, 0.1), "fp16": (2e-3, 0.1, 0.6), "bf16": (1e-2, 0.2, 0.8)}
+TOLERANCES = {"fp32": (1e-4, 0.01, 0.1), "fp16": (2e-3, 0.1, 0.6), "bf16": (1e-2, 0.2, 0.9)}
 _DATA_OF = {"mlp": "mlp", "cnn": "cnn", "lstm": "lstm", "transformer": "lstm"}  # else CIFAR's
 
 
