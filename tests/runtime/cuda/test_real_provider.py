@@ -1,7 +1,6 @@
 """The real CUDA provider places, checks and captures each step, on libraries that compute nothing."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,12 +16,12 @@ HERE = Path(__file__).parent
 
 @pytest.mark.long
 def test_the_real_provider_on_hollow_libraries(tmp_path):
-    headers = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parents[1] / "include"
+    headers = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")
     if (
         not (headers / "cuda_runtime_api.h").exists()
         or probe.PROVIDER not in onnxruntime.get_available_providers()
     ):
-        pytest.skip("needs onnxruntime-gpu and the headers of CUDA 13")
+        pytest.skip("needs onnxruntime-gpu and the headers of CUDA 13 under CUDA_HOME")
     build_hollow_libraries(tmp_path, f"-I{headers}", HERE / "hollow.c")
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--tb=short", HERE / "on_hollow_cuda.py"],
