@@ -136,7 +136,7 @@ def train(
         engine=engine | vars(memory) | vars(ranks) | where.settings(),
         batch_size=batch_size,
         epochs=epochs,
-        allow_recipe=jobs.allows_recipe(vars(optimizer) | vars(scheduling)),
+        automatic=jobs.allows_recipe(vars(optimizer) | vars(scheduling)),
         out=run.out,
         resume=run.resume,
         **vars(splits),

@@ -17,6 +17,7 @@ from onward.training.agreement import require_same
 from onward.training.confusion import Confusion
 from onward.training.feeds import BatchFeed, Feed, RowFeed, rows_or_batches
 from onward.training.late import score_of
+from onward.training.preparation.stored import rows_to_score
 from onward.training.score import Score
 
 if TYPE_CHECKING:
@@ -30,8 +31,6 @@ _ELEMENTS_PER_ID = 16
 
 def evaluate(trainer: Trainer, data: Any, batch_size: int | None) -> Score:
     if isinstance(data, Dataset):
-        from onward.training.jobs.stored import rows_to_score  # the jobs import the trainer
-
         data = rows_to_score(data, trainer.model)
     feed = feed_for_scoring(trainer, rows_or_batches(data, trainer.model), batch_size)
     if trainer._ranks:

@@ -15,6 +15,7 @@ from onward.frontend.tensor import as_array
 from onward.frontend.tensor.pytorch import is_from_torch
 from onward.ir import Array
 from onward.runtime import World
+from onward.training.preparation.stored import prepared_for
 from onward.training.signals import LoaderStopped, is_stopping
 
 _TARGET_KEYS = ("y", "target", "label", "labels")
@@ -139,8 +140,6 @@ Feed = RowFeed | BatchFeed
 
 def rows_or_batches(data: Any, model: Module) -> Samples | Iterable[Any]:
     if isinstance(data, Samples):
-        from onward.training.jobs.stored import prepared_for  # the jobs import the trainer
-
         return prepared_for(model, data)
     if (tensors := _tensors_of(data)) is not None:
         data = split_batch(tensors)

@@ -12,13 +12,15 @@ from onward.data import Dataset, Samples
 from onward.errors import DataError, OnwardError
 from onward.frontend.optim import FineTune
 from onward.training.agreement import require_same
-from onward.training.display import Display
+from onward.training.display import Display, plain_console
 from onward.training.evaluation import check_fit, feed_for_scoring, inference_batch_size
 from onward.training.feeds import BatchFeed, Feed, RowFeed, rows_or_batches
 from onward.training.loop import Loop
 from onward.training.plan import Plan
+from onward.training.preparation.stored import note_training
 from onward.training.progress import Metrics
 from onward.training.recipe import fine_tuning
+from onward.training.recipe.convention import store_convention
 from onward.training.report import Report, describe_run
 from onward.training.run import Run
 from onward.training.run_folder import RunFolder
@@ -52,10 +54,15 @@ def fit(
         raise DataError("An iterator is used up by one epoch. Give a list or a loader, or set epochs=1.")
 
     trainer.flush()
+    quiet = not verbose or trainer._world.global_rank > 0
+    if isinstance(trainer.optimizer, FineTune) and isinstance(data, Samples):
+        begun = RunFolder(out).begun(trainer._world) if out is not None and plan.resume else None
+        notes = (
+            store_convention(trainer, data, begun.notes if begun else {}, plain_console(quiet=quiet).print)
+            or notes
+        )
     train, held_out = _feeds(trainer, data, val, plan)
     if metadata is None:
-        from onward.training.jobs.stored import note_training  # the jobs import the trainer
-
         info = given.info if isinstance(given, Dataset) else None
         metadata = note_training(trainer.model, info, trainer._tracer.loss)
     if trainer._ranks:
@@ -68,7 +75,7 @@ def fit(
         subject = describe_run(folder.path.resolve().name, about, trainer, given, (train, held_out), plan)
         report = Report(folder, subject, plan)
         run = Run(trainer, folder, train, _settings(trainer, plan), metadata, report, notes or {})
-    display = Display(plan.epochs, train.length, quiet=not verbose or trainer._world.global_rank > 0)
+    display = Display(plan.epochs, train.length, quiet=quiet)
     loop = Loop(trainer, train, held_out, plan, run, display)
     if not isinstance(trainer.optimizer, FineTune):
         return loop.run(lambda _: nullcontext())

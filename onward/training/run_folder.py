@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -16,6 +17,7 @@ from onward.frontend.imported.files import METRICS_FILE as METRICS_FILE
 from onward.frontend.imported.files import MODEL_FILE as MODEL_FILE
 from onward.frontend.imported.metadata import DATA_INFO_KEY as DATA_INFO_KEY
 from onward.frontend.imported.saving import replacing
+from onward.runtime import World
 from onward.training.checkpoint import Checkpoints
 from onward.training.progress import Metrics
 
@@ -23,6 +25,17 @@ REPORT_FILE = "report.html"
 _LOCK_FILE = ".lock"
 # In place of the model, if that cannot be a graph.
 WEIGHTS_FILE = "model.safetensors"
+
+
+# The choices that every run made while checkpoints had no notes.
+_BEFORE_NOTES = {"old_guesses": True, "may_shrink": False}
+
+
+class Begun(NamedTuple):
+    """What must be known of a run before its data is read and its trainer is made."""
+
+    optimizer: str
+    notes: dict[str, Any]
 
 
 class RunFolder:
@@ -35,6 +48,10 @@ class RunFolder:
         # The system drops this lock with the process, so a killed run leaves none behind.
         self._lock = FileLock(self.path / _LOCK_FILE, blocking=False)
         self._is_new = False
+
+    def begun(self, world: World) -> Begun | None:
+        facts = world.on_rank_zero(self.checkpoints.facts)
+        return Begun(facts["identity"]["optimizer"], facts.get("notes", _BEFORE_NOTES)) if facts else None
 
     def claim(self, *, resume: bool) -> None:
         """Takes the folder, unless that could cost another run its results."""

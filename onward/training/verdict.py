@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _WATCHED_ROWS = 512
 _RECENT_BATCHES = 256
+_FEWEST_TARGETS = 10  # on fewer, a constant answer often wins by luck
 _FEW_UPDATES = 100
 _LOSS_MARGIN = 0.02
 
@@ -73,7 +74,7 @@ class Verdict:
         return None if target is None else self._trainer.model._host_target(target)
 
     def _no_better(self, targets: Array | None, loss: float, accuracy: float | None) -> str | None:
-        if targets is None:
+        if targets is None or targets.size < _FEWEST_TARGETS:
             return None
         criterion = self._trainer._tracer.loss
         if accuracy is not None:

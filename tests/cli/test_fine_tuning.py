@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 import onward as library
 from onward.errors import DataError
-from onward.training.jobs.interface import Conversion, Declared
+from onward.training.preparation.interface import Conversion, Declared
 from tests.cli.results import changed, metrics, table, weights
 
 QUICK = "digits --limit 64 --epochs 1 --lr 0.05 --out run"

@@ -8,7 +8,7 @@ import pytest
 
 from onward.data import load_dataset
 from onward.errors import OnwardWarning
-from onward.training.jobs.sources import hold_out
+from onward.training.preparation.splits import hold_out
 from tests.cli.results import metrics, table
 from tests.data.formats import csv_text, everything, json_lines, npz, parquet, picture, write
 

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 from PIL import Image
 
-from onward.training.jobs.convention import Convention, read_config
+from onward.training.preparation.image_config import Convention, read_config
 from tests import launching, pretrained
 from tests.cli.results import changed, metrics, weights
 
@@ -202,3 +202,9 @@ def test_mnist8_learns_fashion_mnist(onward, shared):
         pytest.skip("needs Debian's dataset-fashion-mnist")
     onward("train", shared("onnx/mnist8.onnx"), "fashion-mnist --out run --data-dir", folder)
     assert metrics("run")[-1]["val_accuracy"] > 0.85
+
+
+def test_a_built_in_model_gets_smaller_batches_on_few_rows_unless_it_has_a_rate(onward):
+    for flags, size in (("", 64), ("--limit 300", 16), ("--limit 50", 8), ("--limit 50 --lr 0.1", 64)):
+        assert f"batch {size} " in onward("train mlp digits --epochs 1", flags).out
+    assert "batch 64 " in onward("train mlp digits --epochs 2 --limit 50 --resume").out

@@ -4,6 +4,7 @@ import pytest
 
 import onward
 from onward import nn, optim
+from onward.data import load_dataset
 from onward.frontend.imported.pretrained import is_pretrained, moving_statistics
 from onward.training.recipe.ridge import fit_linear, row_losses
 from tests import pretrained
@@ -148,6 +149,19 @@ def test_a_run_that_is_stopped_and_resumed_ends_on_the_same_bits(file, tmp_path,
     resumed.fit(pairs(rows=96), out=tmp_path / "parts", **settings)
     for name, array in whole.model.state_dict().items():
         np.testing.assert_array_equal(resumed.model.state_dict()[name], array)
+
+
+def test_a_readers_images_get_the_convention_and_the_file_keeps_it(tmp_path, capsys):
+    data, path = load_dataset("digits"), pretrained.write(tmp_path / "net.onnx", 0, 255)
+    for epochs, said in ((1, "a probe got"), (2, "as when the run began")):
+        trainer = tuner(path, outputs=10)
+        history = trainer.fit(data, epochs, out=tmp_path / "run", resume=True)
+        assert f"pixels in 0..255: {said}" in capsys.readouterr().out
+    onward.export(trainer.model, tmp_path / "tuned.onnx")
+    again = onward.Trainer(onward.load(tmp_path / "tuned.onnx"), "cross_entropy", optim.SGD())
+    assert (
+        again.evaluate(data).accuracy == trainer.evaluate(data).accuracy == history[-1]["val_accuracy"] > 0.95
+    )
 
 
 def test_a_second_fit_has_a_schedule_of_its_own(file):

@@ -1,8 +1,10 @@
 """A file as a module."""
 
 import math
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import onnx_ir
@@ -65,6 +67,7 @@ class ImportedModel(Module):
 
     def __init__(self, source: Source, outputs: str | Sequence[str] | None = None) -> None:
         model = read_model(source)
+        self._path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
         self._was_cut = outputs is not None
         if outputs is not None:
             model = extract(model, [outputs] if isinstance(outputs, str) else list(outputs))

@@ -28,9 +28,11 @@ from onward.training.display import plain_console
 from onward.training.evaluation import inference_batch_size
 from onward.training.jobs import tables
 from onward.training.jobs.answers import Echo, as_table, run_model
-from onward.training.jobs.needs import output_width
 from onward.training.jobs.objective import MSE, Objective, answer_of
-from onward.training.jobs.sources import ModelSource, Reading, fitted, split_as_in_training
+from onward.training.jobs.sources import ModelSource, Reading
+from onward.training.preparation.fitting import fitted
+from onward.training.preparation.needs import output_width
+from onward.training.preparation.splits import split_as_in_training
 from onward.training.trainer import Trainer
 
 _WRITERS = {".csv": tables.write_csv, ".jsonl": tables.write_json_lines}

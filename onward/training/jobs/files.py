@@ -10,8 +10,9 @@ from onward.frontend.imported.model import ImportedModel
 from onward.frontend.imported.saving import writing
 from onward.frontend.weights import save_weights
 from onward.training.display import plain_console
-from onward.training.jobs.card import Card
-from onward.training.jobs.sources import ModelSource, Reading, fitted, model_file
+from onward.training.jobs.sources import ModelSource, Reading, model_file
+from onward.training.preparation.card import Card
+from onward.training.preparation.fitting import fitted
 
 
 def export_model(source: ModelSource, data_name: str | None, reading: Reading, out: Path | None) -> None:

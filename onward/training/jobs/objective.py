@@ -13,8 +13,8 @@ from onward.data.arrays import Targets
 from onward.errors import OnwardError, OnwardWarning
 from onward.frontend.losses import IGNORED, LOSSES, Loss, find_loss
 from onward.training.jobs.answers import Answer
-from onward.training.jobs.card import Card
 from onward.training.jobs.factory import find_function, is_python
+from onward.training.preparation.card import Card
 
 CROSS_ENTROPY, BINARY, MSE, RANKING = "cross_entropy", "binary_cross_entropy", "mse", "margin_ranking"
 

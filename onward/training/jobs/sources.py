@@ -1,30 +1,23 @@
-"""What MODEL and DATA name, and how the two are fitted to each other."""
+"""What MODEL and DATA name."""
 
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from onward.data import DataInfo, Dataset, Samples
-from onward.data.files import listed, warn
-from onward.data.held_out import Split
+from onward.data import DataInfo, Dataset
+from onward.data.files import warn
 from onward.data.load import form_of, read
 from onward.data.request import Needs, Request
-from onward.data.samples import UNNAMED_INPUT
-from onward.errors import DataError, ModelError, OnwardError, OnwardWarning
+from onward.errors import ModelError, OnwardError
 from onward.frontend.imported.model import ImportedModel, load
 from onward.frontend.nn.init import manual_seed
 from onward.frontend.nn.module import Module
-from onward.ir import Array
-from onward.training.jobs.card import Card
 from onward.training.jobs.factory import call_factory, is_python
-from onward.training.jobs.interface import Conversion, Declared
-from onward.training.jobs.needs import in_models_terms, needs_of, without_labels
 from onward.training.jobs.tuning import Tuning
+from onward.training.preparation.card import Card
+from onward.training.preparation.needs import needs_of, without_labels
 from onward.training.run_folder import CHECKPOINT_FOLDER, MODEL_FILE
 
 
@@ -166,70 +159,3 @@ def model_file(source: str, builtin: Collection[str] = ()) -> Path:
             f"file.py:factory.{f' Did you mean {close[0]}?' if close else ''}"
         )
     return path
-
-
-def hold_out(data: Dataset, share: float, stored: DataInfo | None = None) -> Dataset:
-    """A draw that no seed changes, so that runs can be compared. What `stored` held out comes first."""
-    rows = len(data.train)
-    count = round(share * rows) if 0 < share < 1 else 0
-    if not 0 < count < rows:
-        raise OnwardError(f"--val-split {share} must leave both parts some of the {rows:,} rows.")
-    order = np.random.default_rng(0).permutation(rows)
-    if (unseen := _unseen_rows(data, stored)) is not None:
-        order = order[np.argsort(~unseen[order], kind="stable")]
-        if (seen := count - unseen.sum()) > 0:
-            warn(f"The model was trained on {seen:,} of the {count:,} held-out rows, so they score too well.")
-    held = np.zeros(rows, bool)
-    held[order[:count]] = True
-    return replace(_parted(data, held), info=replace(data.info, split=Split.of(data.train, held)))
-
-
-def split_as_in_training(data: Dataset, stored: DataInfo | None) -> Dataset:
-    """If the model was trained on a part of this data, the other rows are held out."""
-    unseen = None if data.val else _unseen_rows(data, stored)
-    return data if unseen is None else _parted(data, unseen)
-
-
-def _unseen_rows(data: Dataset, stored: DataInfo | None) -> Array | None:
-    if not (stored and stored.split):
-        return None
-    unseen = stored.split.unseen(data.train)
-    if unseen is None and stored.split.overlaps(data.train):
-        warn(f"{data.name} holds most of the rows that the model was trained on, so its score is too good.")
-    return unseen
-
-
-def _parted(data: Dataset, held: Array) -> Dataset:
-    return replace(data, train=data.train._subset(~held), val=data.train._subset(held))
-
-
-def fitted(samples: Samples, model: Module, card: Card, origin: str, *, images: bool) -> Samples:
-    """The rows as the model takes them. `origin` is what the user called them."""
-    samples = in_models_terms(samples._marked(None), model, card.info)
-    ports = model._file.inputs if isinstance(model, ImportedModel) else []
-    declared = {port.name: Declared.of(port) for port in ports}
-    own, keys = model._input_names(), list(samples.take([0]).inputs)
-    if not ports and len(own) == len(keys) == 1 and keys[0] not in (*own, UNNAMED_INPUT):
-        declared = {own[0]: Declared()}  # an only input needs no matching name
-    if not (declared or card.mean or card.std or card.image_size):
-        return samples
-    converted = samples._converted(Conversion(declared, images, card.mean, card.std, card.image_size))
-    given = samples.take([0]).inputs
-    try:
-        taken = converted.take([0]).inputs
-    except DataError as error:
-        table = card.info and card.info.table
-        columns = (
-            f" Its columns are {listed([c.name for c in table.columns], 20)}; see --drop." if table else ""
-        )
-        raise DataError(f"{origin}: {error}{columns}") from None
-    if len(given) > len(taken):
-        unused = ", ".join(repr(name) for name in given if name not in taken)
-        warnings.warn(f"The model has no input for the data's {unused}.", OnwardWarning, stacklevel=2)
-    return converted
-
-
-def has_open_size(model: Module) -> bool:
-    """Whether a file leaves the size of its input's rows to the caller."""
-    ports = model._file.inputs if isinstance(model, ImportedModel) else []
-    return any(None in (Declared.of(port).row or ()) for port in ports)

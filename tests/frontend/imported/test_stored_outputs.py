@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import onward
-from onward.training.jobs.needs import output_width
+from onward.training.preparation.needs import output_width
 from tests.cli.conftest import run as command
 from tests.frontend.imported.files_and_runs import close, exported, model_from, moved, normal, roles, run
 

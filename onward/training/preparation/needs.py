@@ -16,7 +16,7 @@ from onward.frontend.imported.model import ImportedModel
 from onward.frontend.imported.structure import answering_outputs
 from onward.frontend.nn.module import Module
 from onward.ir import Array
-from onward.training.jobs.interface import Declared
+from onward.training.preparation.interface import Declared
 
 _STRING_TABLES = ("cats_strings", "keys_strings")
 # How the name of an input tells which of a tokenizer's arrays it takes.

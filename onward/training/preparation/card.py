@@ -8,7 +8,7 @@ from typing import Any
 from onward.data import DataInfo
 from onward.errors import ModelError
 from onward.frontend.imported.metadata import DATA_INFO_KEY, TRAINING_KEY
-from onward.training.jobs.needs import without_labels
+from onward.training.preparation.needs import without_labels
 
 _FORMAT_VERSION = 1
 

@@ -1,22 +1,15 @@
-"""How a pretrained file wants its images: read from the configuration beside it, or found by trying."""
+"""How a pretrained file wants its images: the usual conventions, and the configuration beside it."""
 
 import json
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onward.data import Samples
 from onward.data.files import opened, warn
 from onward.errors import DataError
-from onward.training.recipe.probe import Prober, draw_batches
-from onward.training.trainer import Trainer
-
-_FEWEST_ROWS, _MOST_ROWS, _ROWS_PER_CLASS = 320, 1024, 8
-_LEAST_GAIN = 0.03  # of the loss
 
 
 @dataclass(frozen=True)
@@ -27,15 +20,15 @@ class Convention:
     std: tuple[float, ...] | None = None
 
     def __str__(self) -> str:
-        if self in _RANGES:
-            return f"pixels in {_RANGES[self]}"
+        if self in RANGES:
+            return f"pixels in {RANGES[self]}"
         mean, std = (",".join(f"{x:.6g}" for x in numbers) for numbers in (self.mean or [0], self.std or [1]))
         return f"(pixels in 0..1 - {mean}) / {std}"
 
 
-UNIT = Convention()
-_IMAGENET = Convention((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-_RANGES = {UNIT: "0..1", Convention((0.5,), (0.5,)): "-1..1", Convention(None, (1 / 255,)): "0..255"}
+UNIT, BYTES = Convention(), Convention(None, (1 / 255,))
+IMAGENET = Convention((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+RANGES = {UNIT: "0..1", Convention((0.5,), (0.5,)): "-1..1", BYTES: "0..255"}
 
 
 @dataclass(frozen=True)
@@ -102,32 +95,3 @@ def _square(size: Any) -> int | None:
     sides = set(size[-2:]) if isinstance(size, list) else {size}
     side = sides.pop() if len(sides) == 1 else None
     return side if isinstance(side, int) and side > 0 else None
-
-
-def find_convention(
-    trainer: Trainer, rows_for: Callable[[Convention], Samples], classes: int | None
-) -> tuple[Convention, str]:
-    """The convention under which a linear probe does best, if that is clearly not 0..1, and the evidence."""
-    first = rows_for(UNIT).take([0]).inputs
-    has_colour = 3 in next(iter(first.values())).shape[1:]
-    count = min(max(_FEWEST_ROWS, _ROWS_PER_CLASS * (classes or 0)), _MOST_ROWS)
-    prober = Prober(trainer, next(draw_batches(rows_for(UNIT), count))[0])
-    candidates = [*_RANGES, _IMAGENET] if has_colour else [*_RANGES]
-    fits = {
-        each: probe.fit for each in candidates if (probe := prober.probe(draw_batches(rows_for(each), count)))
-    }
-    if UNIT not in fits:
-        return UNIT, "assumed, as this model and its targets allow no probe; see --mean and --std"
-    best = min(fits, key=lambda each: fits[each].losses.mean())
-    gains = fits[UNIT].losses - fits[best].losses
-    is_clear = gains.mean() > max(
-        2 * gains.std() / math.sqrt(len(gains)), _LEAST_GAIN * fits[UNIT].losses.mean()
-    )
-    best = candidates[trainer._world.share(candidates.index(best) if is_clear else 0)[0]]
-    if best == UNIT:
-        return UNIT, "no other convention did clearly better in a probe"
-    found, plain = (
-        f"a loss of {fit.losses.mean():.3g}" if fit.accuracy is None else f"{fit.accuracy:.0%}"
-        for fit in (fits[best], fits[UNIT])
-    )
-    return best, f"a probe got {found} with that, and {plain} with 0..1"

@@ -8,8 +8,9 @@ from onward.frontend.imported.metadata import DATA_INFO_KEY
 from onward.frontend.imported.model import ImportedModel
 from onward.frontend.losses import LOSSES, Loss
 from onward.frontend.nn.module import Module
-from onward.training.jobs.card import Card
-from onward.training.jobs.sources import fitted, split_as_in_training
+from onward.training.preparation.card import Card
+from onward.training.preparation.fitting import fitted
+from onward.training.preparation.splits import split_as_in_training
 
 
 def card_of(model: Module) -> Card:

@@ -1,0 +1,90 @@
+"""Finds out how a pretrained file wants its pixels scaled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from onward.data import Samples
+from onward.frontend.imported.model import ImportedModel
+from onward.training.preparation.card import Card
+from onward.training.preparation.fitting import fitted
+from onward.training.preparation.image_config import BYTES, IMAGENET, RANGES, UNIT, Convention, read_config
+from onward.training.preparation.stored import card_of
+from onward.training.recipe.probe import Prober, draw_batches
+
+if TYPE_CHECKING:
+    from onward.training.trainer import Trainer
+
+_FEWEST_ROWS, _MOST_ROWS, _ROWS_PER_CLASS = 320, 1024, 8
+_LEAST_GAIN = 0.03  # of the loss
+
+
+def with_convention(
+    trainer: Trainer, rows: Samples, card: Card, origin: str, notes: Mapping[str, Any]
+) -> tuple[Card, str]:
+    """`card` with a mean and a deviation, and a line that gives the reason. `notes` are a resumed run's."""
+    model = trainer.model
+    assert isinstance(model, ImportedModel) and card.info is not None
+
+    def rows_for(convention: Convention) -> Samples:
+        return fitted(rows, model, replace(card, **vars(convention)), origin, images=True)
+
+    if "mean" in notes:
+        mean, std = (notes[key] and tuple(notes[key]) for key in ("mean", "std"))
+        found, reason = Convention(mean, std), "as when the run began"
+    elif "int" in model._file.inputs[0].dtype:
+        found, reason = BYTES, "since the file takes integers"
+    elif model._path and (config := read_config(model._path)):
+        found, reason = config.convention, f"from {config.path.name}"
+    else:
+        found, reason = _probed(trainer, rows_for, card.info.classes)
+    return replace(card, **vars(found)), f"{found}: {reason}"
+
+
+def store_convention(
+    trainer: Trainer, rows: Samples, notes: Mapping[str, Any], say: Callable[[str], None]
+) -> dict[str, Any] | None:
+    """For a reader's images and a file that has stored nothing yet. Returns the notes for a checkpoint.
+
+    The file's metadata gets the convention, so `evaluate`, `export` and the commands follow it.
+    """
+    model, info = trainer.model, rows._read_as
+    if not (isinstance(model, ImportedModel) and info and info.kind == "image"):
+        return None
+    if (card := card_of(model)) == Card() and not trainer._updates:
+        card, line = with_convention(trainer, rows, Card(replace(info, class_names=None)), "The data", notes)
+        model._file.original.metadata_props.update(card.to_metadata())
+        say(f"The model gets {line}.")
+    return {"mean": card.mean, "std": card.std}
+
+
+def _probed(
+    trainer: Trainer, rows_for: Callable[[Convention], Samples], classes: int | None
+) -> tuple[Convention, str]:
+    """The convention under which a linear probe does best, if that is clearly not 0..1, and the evidence."""
+    first = rows_for(UNIT).take([0]).inputs
+    has_colour = 3 in next(iter(first.values())).shape[1:]
+    count = min(max(_FEWEST_ROWS, _ROWS_PER_CLASS * (classes or 0)), _MOST_ROWS)
+    prober = Prober(trainer, next(draw_batches(rows_for(UNIT), count))[0])
+    candidates = [*RANGES, IMAGENET] if has_colour else [*RANGES]
+    fits = {
+        each: probe.fit for each in candidates if (probe := prober.probe(draw_batches(rows_for(each), count)))
+    }
+    if UNIT not in fits:
+        return UNIT, "assumed, as this model and its targets allow no probe; see --mean and --std"
+    best = min(fits, key=lambda each: fits[each].losses.mean())
+    gains = fits[UNIT].losses - fits[best].losses
+    is_clear = gains.mean() > max(
+        2 * gains.std() / math.sqrt(len(gains)), _LEAST_GAIN * fits[UNIT].losses.mean()
+    )
+    best = candidates[trainer._world.share(candidates.index(best) if is_clear else 0)[0]]
+    if best == UNIT:
+        return UNIT, "no other convention did clearly better in a probe"
+    found, plain = (
+        f"a loss of {fit.losses.mean():.3g}" if fit.accuracy is None else f"{fit.accuracy:.0%}"
+        for fit in (fits[best], fits[UNIT])
+    )
+    return best, f"a probe got {found} with that, and {plain} with 0..1"
