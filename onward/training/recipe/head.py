@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onward.frontend.losses.base import reached_by_inputs
 from onward.frontend.state import Parameter
 from onward.frontend.trace import Trace
 from onward.ir import Array, Node, Value
-from onward.ir.graph import ancestors
 from onward.ir.schema import VIEWS
 
 
@@ -39,10 +39,7 @@ class Head:
 
 def find_head(scores: Value, trace: Trace) -> Head | None:
     """None unless `scores` has a vector for each row, and comes from one linear layer or 1x1 convolution."""
-    data = set(trace.feeds.values())
-    for each in ancestors([scores]):
-        if data.intersection(each.operands):
-            data.update(each.outputs)
+    data = reached_by_inputs([scores])
     value, added = scores, None
     while (node := value.node) is not None:
         # Binary classifiers may give 1 - p beside p.
