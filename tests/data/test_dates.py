@@ -33,6 +33,12 @@ FORMATS = [
     "%a, %d %b %Y %H:%M:%S GMT",
     "%a %b %d %H:%M:%S UTC %Y",
     "%A, %B %d, %Y at %I:%M:%S %p +0100",
+    "%Y_%m_%d",
+    "%Y:%m:%d %H:%M:%S",
+    "%Y-%m-%d_%H-%M-%S",
+    "%Y. %m. %d.",
+    "%d.%m.%Y %H.%M",
+    "%d/%b/%Y:%H:%M:%S +0000",
 ]
 FILES = {
     **{form: ("a.csv", csv_text({"when": [day.strftime(form) for day in DAYS]} | REST)) for form in FORMATS},
@@ -58,13 +64,31 @@ def test_dates_are_categories_or_classes_only_on_request(tmp_path):
     path = write(tmp_path, dict([FILES["%d.%m.%Y"]])) / "a.csv"
     assert load_dataset(path, categorical="when").info.shape == (13,)
     assert load_dataset(path, label="when", categorical="when").info.classes == 12
+    days = [f"{day:02}.12.2023" for day in range(1, 25)]
+    path = write(tmp_path, {"b.csv": csv_text({"when": days} | REST)}) / "b.csv"
     with pytest.raises(DataError, match=r"Line 2, column 'when', holds '01\.12\.2023', a date"):
         load_dataset(path, label="when")
 
 
+def test_a_few_dates_as_labels_are_classes_with_a_warning(tmp_path):
+    path = write(tmp_path, {"a.csv": csv_text({"lot": ["2020-01", "2020-02"] * 12} | REST)}) / "a.csv"
+    with pytest.warns(OnwardWarning, match="a date or a time.* each of the 2 values is a class"):
+        assert load_dataset(path, label="lot").info.class_names == ("2020-01", "2020-02")
+
+
+def test_times_of_day_that_do_not_come_again_are_left_out(tmp_path):
+    path = write(tmp_path, {"a.csv": csv_text({"at": [f"9:{minute:02}" for minute in range(24)]} | REST)})
+    with pytest.warns(OnwardWarning, match="'at' holds dates or times"):
+        assert load_dataset(path / "a.csv").info.shape == (1,)
+
+
 @pytest.mark.parametrize(
     "texts",
-    [["jan", "feb", "may"], ["18-24", "25-34", "35-44"], ["4:3", "16:9", "1:1"], ["v1.2.10", "v1.3.11"]],
+    [
+        *(["jan", "feb", "may"], ["18-24", "25-34", "35-44"], ["4:3", "16:9", "1:1"], ["v1.2.10", "v1.3.11"]),
+        *(["Market 1", "Market 2"], ["Junior 1", "Junior 2"], ["Decile 1", "Decile 10"]),
+        *(["06:00", "14:00", "22:00"], ["1:10", "1:20", "1:50"]),
+    ],
 )
 def test_what_only_resembles_dates_stays_categories(tmp_path, texts):
     path = write(tmp_path, {"a.csv": csv_text({"a": (texts * 12)[:24]} | REST)}) / "a.csv"

@@ -107,10 +107,13 @@ class Planner:
         if label.is_dates and not (
             label.name in self._categorical or request.targets == "labels" or request.class_names
         ):
-            raise DataError(
+            problem = (
                 f"{label.first_place} holds {listed([label.first_word])}, a date or a time. To learn it, "
-                "write it as a number, such as days. For classes, give --categorical with the column's name."
+                "write it as a number, such as days."
             )
+            if len(label.counts) > min(_FEW_CATEGORIES, label.rows // 2):
+                raise DataError(f"{problem} For classes, give --categorical with the column's name.")
+            self.notes.append(f"{problem} As it is, each of the {len(label.counts)} values is a class.")
         if label.name in self._categorical or not label.is_numeric or request.class_names:
             return True
         if label.words:
