@@ -5,7 +5,9 @@ from __future__ import annotations
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Generic, TypeVar
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from weakref import WeakSet
 
 from onward.errors import OnwardWarning
 from onward.frontend import revision
@@ -19,6 +21,8 @@ CAPACITY = 32
 _RECOMPILES_BEFORE_WARNING = 20
 
 _Compiled = TypeVar("_Compiled")
+
+_caches: WeakSet[CompiledCache[Any]] = WeakSet()
 
 
 class CompiledCache(Generic[_Compiled]):
@@ -42,7 +46,7 @@ class CompiledCache(Generic[_Compiled]):
 
     def get(self, key: Hashable, compile_: Callable[[], _Compiled]) -> _Compiled:
         with exclusive():
-            if self._checked_at != revision.now or not (self._fingerprint and self._fingerprint.is_current()):
+            if not self._is_current():
                 self._drop_outdated()
             if key in self._entries:
                 self._entries.move_to_end(key)
@@ -50,11 +54,27 @@ class CompiledCache(Generic[_Compiled]):
             else:
                 if len(self._entries) == CAPACITY:
                     self._entries.popitem(last=False)
-                with collecting_rarely(), explaining_out_of_memory():
-                    self._entries[key] = compile_()
-                # Taken afterwards, as a `forward` may set attributes.
-                self._checked_at, self._fingerprint = revision.now, self._take_fingerprint()
+                self._entries[key] = self._compile(compile_)
             return self._entries[key]
+
+    def _is_current(self) -> bool:
+        return self._checked_at == revision.now and bool(self._fingerprint and self._fingerprint.is_current())
+
+    def _compile(self, compile_: Callable[[], _Compiled]) -> _Compiled:
+        """What a `forward` changes itself, such as a count of its calls, outdates nothing.
+
+        Otherwise a trainer and the model's own calls would make each other compile again without end.
+        """
+        others = [cache for cache in _caches if cache is not self and cache._is_current()]
+        with collecting_rarely(), explaining_out_of_memory():
+            compiled = compile_()
+        for cache in others:
+            if cache._checked_at == revision.now and not cache._is_current():
+                with suppress(ReferenceError):  # its model is gone
+                    cache._fingerprint = cache._take_fingerprint()
+        self._checked_at, self._fingerprint = revision.now, self._take_fingerprint()
+        _caches.add(self)
+        return compiled
 
     def _drop_outdated(self) -> None:
         earlier = self._fingerprint

@@ -163,6 +163,22 @@ def test_what_changes_no_result_compiles_nothing():
     assert (model.history, len(traces)) == ([45, 90, 135], 1)
 
 
+def test_what_a_forward_changes_itself_compiles_nothing():
+    traces, factors = [], [2.0]
+
+    class Counted(Times):
+        def forward(self, x):
+            traces.append(None)
+            return x * self.factor * factors[0]
+
+    model = Counted(nn.Parameter(np.ones(1)))
+    trainer = onward.Trainer(model, lambda output, _: output, optim.SGD(0.0))
+    assert [(trainer.step(X, X), model(X)[0, 0]) for _ in range(3)] == [(2, 2)] * 3
+    assert len(traces) == 2
+    factors[0] = 3.0
+    assert (trainer.step(X, X), model(X)[0, 0]) == (3, 3)
+
+
 def test_a_value_that_changes_at_every_call_gets_a_warning():
     model = Chain()
     with pytest.warns(OnwardWarning, match="nn.Buffer"):
