@@ -34,7 +34,8 @@ def fixed_filter(name: str, weight: Array, *, convolves: bool) -> str | None:
     matrix = weight.reshape(len(weight), -1) if convolves else np.atleast_2d(weight.squeeze())
     if matrix.ndim != 2:
         return None
-    if matrix.size <= 12 and (_converts_colours(matrix) or _converts_colours(matrix.T)):
+    may_be_colours = matrix.size <= 12 and (convolves or not is_uniform(matrix))  # a blend starts at a third
+    if may_be_colours and (_converts_colours(matrix) or _converts_colours(matrix.T)):
         return "a conversion of colours"
     if is_uniform(matrix):
         return None

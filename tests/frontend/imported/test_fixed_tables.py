@@ -94,6 +94,7 @@ LEARNED = {
     "ones": ("Conv", np.ones((4, 1, 3, 3))),
     "a fill": ("Conv", np.full((4, 4, 3, 3), 1 / 9)),
     "a filled matrix": ("MatMul", np.full((3, 3), 1 / 3)),
+    "an even blend of three": ("MatMul", np.full((3, 1), 1 / 3)),
     "dirac": ("Conv", diagonal(np.pad([[1]], 1))),
     "dirac for each channel": ("Conv", per_channel(np.pad([[1]], 1))),
     "a widening identity": ("MatMul", np.eye(4, 8)),
