@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.data.formats import npz, write
 
@@ -24,3 +25,19 @@ def test_a_run_keeps_the_old_guesses_each_time_that_it_is_resumed(onward):
     for epochs in (5, 6):
         result = onward("train mlp", RELEASE / "plants.csv", flags, f"--epochs {epochs}")
         assert "Resuming" in result.out and "as the Onward that began it did" in result.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("--drop a --out m.onnx", "--drop has no effect without --data."),
+        ("--no-standardize --out m.onnx", "--no-standardize has no effect without --data."),
+        (
+            "--mean 0.5 --out m.safetensors",
+            "--mean has no effect: a file of weights alone does not store it.",
+        ),
+        ("--mean 0.5 --out m.onnx", None),
+    ],
+)
+def test_export_names_the_flags_that_it_does_not_read(onward, digits_run, flags, warning):
+    assert onward("export", digits_run, flags).err == (f"warning: {warning}\n" if warning else "")

@@ -55,6 +55,13 @@ def test_a_copy_of_the_table(onward, run, name):
     assert_scores_held_out(onward, run, name, 20)
 
 
+@pytest.mark.parametrize("data", ["", "--data moved.csv", "--data other.csv"])
+def test_an_export_keeps_them(onward, run, data):
+    write(HERE, COPIES | {"other.csv": csv_text(drawn(1))})
+    assert not onward("export", run, "--out copy.onnx", data).err
+    assert json.loads(onward("eval copy.onnx moved.csv --json").out)["rows"] == 20
+
+
 def test_eval_says_so_and_predict_answers_every_row(onward, run):
     write(HERE, COPIES)
     assert "on 20 held-out rows, without the 80 that" in onward("eval", run, "moved.csv").out

@@ -1,8 +1,10 @@
 """`onward export` and `onward grad`: from a model to a file."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from onward.data.files import warn
 from onward.errors import OnwardError
 from onward.frontend.export import export
 from onward.frontend.grad import grad
@@ -22,10 +24,13 @@ def export_model(source: ModelSource, data_name: str | None, reading: Reading, o
     _keep(source.path, out)
     data = None if data_name is None else source.read(data_name, reading, augment=False)
     model = source.build(data.info if data else None, reading)
-    if out.suffix.lower() == ".safetensors":
+    weights_alone = out.suffix.lower() == ".safetensors"
+    _warn_unused(source, reading, has_data=data is not None, weights_alone=weights_alone)
+    if weights_alone:
         save_weights(model, out)
     elif data is not None:
-        card = source.card_for(data.info, reading)
+        split = source.card.info and source.card.info.split  # of the rows that the weights have learnt
+        card = source.card_for(replace(data.info, split=split or None), reading)
         example = (
             fitted(data.train, model, card, data.name, images=data.info.kind == "image").take([0]).inputs
         )
@@ -38,6 +43,19 @@ def export_model(source: ModelSource, data_name: str | None, reading: Reading, o
             "A model in Python needs data, which gives its input's shape. Name some with --data."
         )
     plain_console().print(f"Wrote {out}.")
+
+
+def _warn_unused(source: ModelSource, reading: Reading, *, has_data: bool, weights_alone: bool) -> None:
+    defaults = vars(Reading())
+    for name, value in vars(reading).items():
+        if value in (defaults[name], [], ()):
+            continue
+        flag = f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
+        is_stored = name in ("mean", "std") or (name == "image_size" and not source.builtin)
+        if is_stored and weights_alone:
+            warn(f"{flag} has no effect: a file of weights alone does not store it.")
+        elif not (is_stored or has_data):
+            warn(f"{flag} has no effect without --data.")
 
 
 def write_gradient(
