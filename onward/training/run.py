@@ -29,6 +29,10 @@ if TYPE_CHECKING:
     from onward.training.trainer import Trainer
 
 _STATE, _BEST = "state", "best"
+_OLD_GUESSES = (
+    " An earlier Onward began it, and may have read dates or codes otherwise. To read them so in Python, "
+    "give `load_dataset` the `DataInfo` that the run's model.onnx stores under 'onward.data', as `like=`."
+)
 
 
 class Run:
@@ -124,9 +128,10 @@ class Run:
 
     def _compare(self, facts: Mapping[str, Any]) -> None:
         if changes := _changes(facts["identity"], self._identity):
+            read_otherwise = "notes" not in facts and facts["identity"]["data"] != self._identity["data"]
             raise OnwardError(
                 f"{self.folder.path} holds another run: {changes}. Resume it as it was started, or choose "
-                "another folder."
+                f"another folder.{_OLD_GUESSES if read_otherwise else ''}"
             )
         if changes := _changes(facts["settings"], self._settings):
             warnings.warn(f"The run goes on with other settings: {changes}.", OnwardWarning, stacklevel=2)

@@ -5,12 +5,13 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import onward as library
-from onward.data import load_dataset
+from onward.data import DataInfo, load_dataset
 from tests import launching
 from tests.cli.conftest import in_empty_folder, onward  # noqa: F401
 from tests.cli.results import metrics, table
@@ -81,6 +82,22 @@ def test_a_run_resumes_as_it_would_have(command, copied, release, name, run):
         then = run["next_epoch"][key]
         assert last[key] == (None if then is None else pytest.approx(then, rel=1e-4, abs=1e-5))
     assert_answers_as(command, folder, run["data"], f"trained/{name}.resumed.npy")
+
+
+@pytest.mark.filterwarnings("ignore::onward.OnwardWarning")
+@pytest.mark.parametrize("release", [Path(__file__).parent / "c6ece6c"], ids=["c6ece6c"])
+def test_a_table_that_is_read_otherwise_today_resumes_in_python_with_like(copied, release):
+    def resume(like):
+        data = load_dataset("plants.csv", label="height", like=like)
+        model = library.models.build("mlp", data.info)
+        trainer = library.Trainer(model, "mse", library.optim.RMSprop())
+        return trainer.fit(data, done + 1, out="trained/regression", resume=True, verbose=False)
+
+    done = stored(release, "runs")["regression"]["epochs"]
+    with pytest.raises(library.OnwardError, match=r"holds another run.*'onward.data', as `like=`"):
+        resume(None)
+    metadata = {entry.key: entry.value for entry in onnx.load("trained/regression/model.onnx").metadata_props}
+    assert len(resume(DataInfo.from_json(metadata["onward.data"]))) == done + 1
 
 
 @each_release
