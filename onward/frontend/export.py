@@ -16,6 +16,7 @@ from onward.frontend.inputs import InputTypes, call_traced, inputs_of, last_seen
 from onward.frontend.nn.module import Module
 from onward.frontend.trace import NeedsDataError, Trace, unused_name
 from onward.ir import Graph, TensorType, to_model
+from onward.runtime import exclusive, explaining_out_of_memory
 
 # Two sizes give a line through each constant that depends on the batch, and the third tests it.
 _PROBED_BATCHES = (5, 7, 12)
@@ -35,11 +36,12 @@ def export(
 
     An imported model goes back as it came. Any other gets a dynamic first axis, `batch`.
     """
-    if model in before_export and not before_export[model]():
-        return
-    written = model._as_file() or _traced(model, example)
-    written.metadata_props.update(metadata or {})
-    write_model(written, path)
+    with exclusive(), explaining_out_of_memory():  # so that all weights are those of one step
+        if model in before_export and not before_export[model]():
+            return
+        written = model._as_file() or _traced(model, example)
+        written.metadata_props.update(metadata or {})
+        write_model(written, path)
 
 
 def _traced(model: Module, example: Any) -> onnx_ir.Model:

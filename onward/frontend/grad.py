@@ -16,13 +16,16 @@ from onward.ir.reading import Reader
 from onward.ir.writing import require_standard
 from onward.passes import STANDARD, finish, gradients, prepare
 from onward.passes.kernels import fall_back_to_float32
+from onward.runtime import exclusively, explaining_out_of_memory
 
 __all__ = ["grad"]
 
 _NAMES_SHOWN = 12
 
 
+@exclusively
 @collecting_rarely()
+@explaining_out_of_memory()
 def grad(
     model: Source,
     wrt: str | Sequence[str],

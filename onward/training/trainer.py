@@ -17,7 +17,14 @@ from onward.frontend.tensor.pytorch import is_from_torch
 from onward.frontend.trace import Trace, unused_name
 from onward.ir import Array, Value, type_of
 from onward.passes import MemoryPlan
-from onward.runtime import count_threads, current_world, exclusive, exclusively, find_device
+from onward.runtime import (
+    count_threads,
+    current_world,
+    exclusive,
+    exclusively,
+    explaining_out_of_memory,
+    find_device,
+)
 from onward.training.dist_option import DEFAULT_SPARS, FP32, find_dist_option
 from onward.training.evaluation import evaluate
 from onward.training.fit import fit
@@ -176,6 +183,7 @@ class Trainer:
         return evaluate(self, data, batch_size)
 
     @exclusively
+    @explaining_out_of_memory()
     def export_step(self, folder: str | os.PathLike[str], x: Any, y: Any = None) -> None:
         """Writes `step.onnx`, one whole update on batches shaped like this one, and `state.safetensors`."""
         if self._ranks and not self._ranks.replicas.ready_for_export():

@@ -63,3 +63,11 @@ def test_a_constant_that_does_not_fit_in_memory_is_one_message(tmp_path, capsys,
     monkeypatch.setattr(np, "full", lambda shape, *a: full(2**50 if np.prod(shape) > 2**34 else shape, *a))
     message = error_of(capsys, "inspect", path)
     assert message.startswith("error: Out of memory") and message.count("\n") == 1
+    trainer, x = onward.Trainer(onward.load(path), "mse", onward.optim.SGD()), np.ones((1, 2), np.float32)
+    for call in (
+        lambda: onward.inspect(path),
+        lambda: onward.grad(path, "w", shapes={"x": x.shape}),
+        lambda: trainer.export_step(tmp_path, x, x),
+    ):
+        with pytest.raises(onward.OnwardError, match=r"^Out of memory"):
+            call()

@@ -58,7 +58,8 @@ class Twins(nn.Module):
         return x * (self.a + self.b if self.training else self.a - self.b)
 
 
-def test_a_model_that_trains_is_seen_between_its_steps():
+@pytest.mark.filterwarnings("error::onward.OnwardWarning")  # traces at different steps fix the batch size
+def test_a_model_that_trains_is_seen_between_its_steps(tmp_path):
     model, x, done = Twins(), np.ones((1, 50_000), np.float32), threading.Event()
     trainer = onward.Trainer(model, lambda output, _: output, optim.SGD(1.0))
 
@@ -73,6 +74,9 @@ def test_a_model_that_trains_is_seen_between_its_steps():
             for _ in range(200):
                 assert not model(x).any()
                 np.testing.assert_array_equal(*model.state_dict().values())
+            for _ in range(3):
+                onward.export(model, tmp_path / "twins.onnx", example=x)
+                assert not onward.load(tmp_path / "twins.onnx")(x).any()
         finally:
             done.set()
         training.result()

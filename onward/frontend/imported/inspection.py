@@ -15,6 +15,7 @@ from onward.frontend.imported.roles import Role
 from onward.frontend.imported.sharing import Tied
 from onward.frontend.imported.weights import Weight
 from onward.ir import Shape
+from onward.runtime import exclusively, explaining_out_of_memory
 
 __all__ = ["Inspection", "WeightInfo", "inspect"]
 
@@ -50,8 +51,10 @@ class Inspection:
         return not self.obstacles
 
 
+@exclusively
+@explaining_out_of_memory()
 def inspect(source: Source, *, outputs: str | Sequence[str] | None = None) -> Inspection:
-    """Takes what `load` takes, or what it returned. Only an unreadable file raises an error."""
+    """Takes what `load` takes, or what it returned. Only an unreadable or too large file raises an error."""
     if isinstance(source, ImportedModel) and outputs is not None:
         raise OnwardError("This model is loaded already. Pass `outputs` to `load` instead.")
     file = (source if isinstance(source, ImportedModel) else ImportedModel(source, outputs))._file

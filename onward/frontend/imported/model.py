@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import onnx_ir
+from numpy.typing import ArrayLike
 
 from onward.errors import ModelError, OnwardError, OnwardWarning
 from onward.frontend.imported.activations import plain_activation
@@ -49,11 +50,13 @@ from onward.frontend.tensor import Tensor, as_array, as_value
 from onward.frontend.trace import active_trace, current_trace
 from onward.ir import Array, Value
 from onward.ir.garbage import collecting_rarely
+from onward.runtime import explaining_out_of_memory
 
 __all__ = ["ImportedModel", "load"]
 
 
 @collecting_rarely()
+@explaining_out_of_memory()
 def load(source: Source, *, outputs: str | Sequence[str] | None = None) -> "ImportedModel":
     """A file, a run's folder, a ModelProto or a graphsurgeon Graph as a module. `outputs` cuts the graph."""
     model = ImportedModel(source, outputs)
@@ -121,6 +124,14 @@ class ImportedModel(Module):
         if reasons := unlike_the_module(self._file):
             warnings.warn(" ".join([*reasons, KEEP_EVERYTHING]), OnwardWarning, stacklevel=2)
         return super().state_dict()
+
+    def load_state_dict(self, arrays: Mapping[str, ArrayLike], *, strict: bool = True) -> None:
+        """Warns if it lets the statistics of a BatchNorm pass, which the exporter may have folded away."""
+        super().load_state_dict(arrays, strict=strict)
+        unused = arrays.keys() - dict(self._named_state()).keys()
+        if any(name.endswith("running_var") for name in unused) and (why := unlike_the_module(self._file)):
+            start = "The model has no place for some statistics of BatchNorm, and differs from their module."
+            warnings.warn(" ".join([start, *why, KEEP_EVERYTHING]), OnwardWarning, stacklevel=2)
 
     def new_head(self, classes: int, *, replace: bool | None = None) -> Self:
         """Replaces the last linear layer or 1x1 convolution, or else pools the output and adds a layer.

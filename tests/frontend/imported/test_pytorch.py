@@ -68,6 +68,8 @@ def test_folding_shows_without_the_exporters_notes_and_with_every_name_kept(tmp_
     file.graph.ClearField("metadata_props")
     with pytest.warns(onward.OnwardWarning, match="would apply BatchNorm a second time"):
         assert "0.weight" in onward.load(file).state_dict()
+    with pytest.warns(onward.OnwardWarning, match="no place for some statistics of BatchNorm"):
+        onward.load(file).load_state_dict(stem.state_dict(), strict=False)
 
 
 @pytest.mark.filterwarnings("ignore::onward.OnwardWarning")
