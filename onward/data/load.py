@@ -116,6 +116,18 @@ def form_of(source: str | Path) -> Form | None:
     return "built-in" if _builtin_name(str(source)) else _FORMS.get(Path(path).suffix.lower())
 
 
+def name_of(source: str | Path) -> str:
+    """The name that the labelled data will have, without reading it."""
+    form, path = form_of(source), Path(os.path.expanduser(source))  # noqa: PTH111
+    return (
+        _builtin_name(str(source))
+        if form == "built-in"
+        else path.resolve().name
+        if form == "images"
+        else path.stem
+    )
+
+
 def read(source: str | Path, request: Request) -> Dataset:
     form = form_of(source)
     if form is None:

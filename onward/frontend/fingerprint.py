@@ -58,7 +58,9 @@ class Fingerprint:
         return not self._checks or all(map(call, self._checks))
 
     def _visit(self, item: object) -> None:
-        if issubclass(type(item), _SCALARS):
+        if type(item) is int:  # which may be too long for `repr`
+            self._values.append(hex(item))
+        elif issubclass(type(item), _SCALARS):
             self._values.append(repr(item))  # which tells 1 from 1.0, and equals itself for NaN
         elif type(item) is tuple:
             self._visit_items(item)
@@ -66,7 +68,8 @@ class Fingerprint:
             self._values.append(id(item))
             if id(item) not in self._seen:
                 self._seen[id(item)] = item
-                self._visit_parts(item)
+                with suppress(ReferenceError, KeyError):  # a dead proxy, or a dict's `__getattr__`
+                    self._visit_parts(item)
 
     def _visit_parts(self, item: Any) -> None:
         if isinstance(item, State):

@@ -56,11 +56,8 @@ def fit(
     trainer.flush()
     quiet = not verbose or trainer._world.global_rank > 0
     if isinstance(trainer.optimizer, FineTune) and isinstance(data, Samples):
-        begun = RunFolder(out).begun(trainer._world) if out is not None and plan.resume else None
-        notes = (
-            store_convention(trainer, data, begun.notes if begun else {}, plain_console(quiet=quiet).print)
-            or notes
-        )
+        earlier = RunFolder(out).notes(trainer._world) if out is not None and plan.resume else {}
+        notes = store_convention(trainer, data, earlier, plain_console(quiet=quiet).print) or notes
     train, held_out = _feeds(trainer, data, val, plan)
     if metadata is None:
         info = given.info if isinstance(given, Dataset) else None

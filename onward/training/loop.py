@@ -62,28 +62,33 @@ class Loop:
         self._snapshot_progress = self._progress
         self._snapshot_due = self._save_due = math.inf
         self._clock = time.monotonic()
-        self._verdict = Verdict(trainer, train, val)
 
     def run(self, recipe: Callable[[Progress], AbstractContextManager[None]]) -> list[Metrics]:
         """`recipe` gets the progress that the run starts from, and lasts as long as the epochs do."""
+        # A resumed run is held against the model as it came, and a new one against its fitted head.
+        as_it_came, found = (
+            Verdict(self._trainer, self._train, self._val) if self._plan.resume else None,
+            None,
+        )
         with ExitStack() as stack:
             if self._run:
                 stack.callback(self._run.folder.release)
                 stack.callback(self._run.report.close)
-                self._resume(self._run.open(resume=self._plan.resume))
+                self._resume(found := self._run.open(resume=self._plan.resume))
             stack.enter_context(recipe(self._progress))
+            verdict = as_it_came if found and as_it_came else Verdict(self._trainer, self._train, self._val)
             if self._run:
                 stack.enter_context(self._stop.listening())
                 self._save_due = time.monotonic() + self._plan.checkpoint_every
             self._take_snapshot()
             while len(self._progress.history) < self._plan.epochs and not self._out_of_patience():
                 try:
-                    self._epoch()
+                    self._epoch(verdict)
                 except LoaderStopped:
                     drop_unfinished_update(self._trainer)
                     self._checkpoint(save=True)
                     self._interrupt()
-            self._finish()
+            self._finish(verdict)
         return self._progress.history
 
     def _resume(self, found: tuple[Progress, Arrays] | None) -> None:
@@ -96,13 +101,13 @@ class Loop:
         else:
             self._display.say(f"Resuming in epoch {done + 1}, after step {self._progress.updates}.")
 
-    def _epoch(self) -> None:
+    def _epoch(self, verdict: Verdict) -> None:
         progress, confusion = self._progress, Confusion()
         self._clock = time.monotonic()
         with self._display.epoch(len(progress.history) + 1, progress.place):
             for group, score in run_updates(self._trainer, self._train.epoch(progress.order, progress.place)):
                 progress.place, self._example = group[-1].end, group[0].x
-                self._verdict.see(group[0].y, score)
+                verdict.see(group[0].y, score)
                 self._after_update(score)
             self._check_finite()
             self._trainer.flush()  # the ranks' models become one
@@ -157,14 +162,14 @@ class Loop:
             if any(self._world.share(self._stop.signal)):
                 self._interrupt()
 
-    def _finish(self) -> None:
+    def _finish(self, verdict: Verdict) -> None:
         history, monitor = self._progress.history, self._monitor
         self._trainer._epochs = self._progress.order
         if len(history) < self._plan.epochs:
             self._display.say(f"Stopped early: {monitor} has not improved since epoch {self._best_epoch()}.")
         self._hand_over()
         kept = self._progress.kept_epoch if self._plan.keep_best and self._best else len(history)
-        failure = self._world.share(self._verdict.failure(self._progress, history[kept - 1]))[0]
+        failure = self._world.share(verdict.failure(self._progress, history[kept - 1]))[0]
         if failure and self._run:
             self._world.on_rank_zero(partial(self._run.report.write, self._progress, failure))
         if failure:

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -28,14 +28,7 @@ WEIGHTS_FILE = "model.safetensors"
 
 
 # The choices that every run made while checkpoints had no notes.
-_BEFORE_NOTES = {"old_guesses": True, "may_shrink": False}
-
-
-class Begun(NamedTuple):
-    """What must be known of a run before its data is read and its trainer is made."""
-
-    optimizer: str
-    notes: dict[str, Any]
+_BEFORE_NOTES = {"recipe": False, "old_guesses": True, "may_shrink": False}
 
 
 class RunFolder:
@@ -49,9 +42,10 @@ class RunFolder:
         self._lock = FileLock(self.path / _LOCK_FILE, blocking=False)
         self._is_new = False
 
-    def begun(self, world: World) -> Begun | None:
+    def notes(self, world: World) -> dict[str, Any]:
+        """What the run in this folder chose by itself when it began. Empty if there is none."""
         facts = world.on_rank_zero(self.checkpoints.facts)
-        return Begun(facts["identity"]["optimizer"], facts.get("notes", _BEFORE_NOTES)) if facts else None
+        return dict(facts.get("notes", _BEFORE_NOTES)) if facts else {}
 
     def claim(self, *, resume: bool) -> None:
         """Takes the folder, unless that could cost another run its results."""

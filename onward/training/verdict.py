@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onward.frontend.imported.pretrained import is_pretrained, moving_statistics
-from onward.frontend.losses.binary import BCELoss
-from onward.frontend.losses.regression import L1Loss, MSELoss
 from onward.frontend.optim import FineTune
 from onward.ir import Array
+from onward.training.baseline import commonest_share, constant_loss
 from onward.training.evaluation import inference_batch_size, score_feed
 from onward.training.feeds import Feed, RowFeed
 from onward.training.progress import Metrics, Progress
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
 _WATCHED_ROWS = 512
 _RECENT_BATCHES = 256
 _FEWEST_TARGETS = 10  # on fewer, a constant answer often wins by luck
+_ENOUGH_FOR_LUCK = 50  # on fewer, even a good model's lead could be luck
 _FEW_UPDATES = 100
 _LOSS_MARGIN = 0.02
 
@@ -36,6 +36,11 @@ class Verdict:
         self._recent: deque[Array] = deque(maxlen=_RECENT_BATCHES)
         self._watched: RowFeed | None = None
         self._start: Score | None = None
+        self._loss = trainer._tracer.loss
+        # Weights on the classes trade accuracy away on purpose.
+        self._is_weighted = any(
+            getattr(self._loss, name, None) is not None for name in ("weight", "pos_weight")
+        )
         self._was_pretrained = is_pretrained(trainer.model)
         if rows := next((feed.samples for feed in (val, train) if isinstance(feed, RowFeed)), None):
             size = inference_batch_size(rows, trainer.world_size)
@@ -59,7 +64,9 @@ class Verdict:
         now = (end.loss, end.accuracy) if end else (epoch["train_loss"], epoch["train_accuracy"])
         final = (epoch["val_loss"], epoch["val_accuracy"]) if self._val else now
         targets = self._targets()
-        problem = self._no_better(targets, *final) or _worse(self._start, *now)
+        problem = self._no_better(targets, *final) or _worse(
+            self._start, now[0], None if self._is_weighted else now[1]
+        )
         if problem is None:
             return None
         learned = self._no_better(targets, epoch["train_loss"], epoch["train_accuracy"]) is None
@@ -76,21 +83,20 @@ class Verdict:
     def _no_better(self, targets: Array | None, loss: float, accuracy: float | None) -> str | None:
         if targets is None or targets.size < _FEWEST_TARGETS:
             return None
-        criterion = self._trainer._tracer.loss
-        if accuracy is not None:
-            share, count = _commonest_share(targets, criterion)
-            if share < 1 and accuracy <= share + min(2 * _standard_error(share, count), (1 - share) / 4):
-                return (
-                    f"its accuracy is {accuracy:.1%}, and always giving the commonest answer gets {share:.1%}"
-                )
-        elif isinstance(criterion, MSELoss | L1Loss):
-            values = targets.astype(np.float64)
-            least = (
-                values.var(0) if isinstance(criterion, MSELoss) else abs(values - np.median(values, 0))
-            ).mean()
-            if least > 0 and not loss < least * (1 - _LOSS_MARGIN):
-                return f"its loss is {loss:.4g}, and always giving the average answer gets {least:.4g}"
-        return None
+        least = constant_loss(targets, self._loss)
+        has_lower_loss = least is not None and loss < least * (1 - _LOSS_MARGIN)
+        if accuracy is None:
+            said = f"its loss is {loss:.4g}, and always giving the average answer gets {least or 0:.4g}"
+            return said if least and not has_lower_loss else None
+        share, count = commonest_share(targets, self._loss)
+        luck = min(2 * _standard_error(share, count), (1 - share) / 4) if count >= _ENOUGH_FOR_LUCK else 0
+        if (
+            share == 1
+            or accuracy > share + luck
+            or (has_lower_loss and (accuracy > share or self._is_weighted))
+        ):
+            return None
+        return f"its accuracy is {accuracy:.1%}, and always giving the commonest answer gets {share:.1%}"
 
     def _cause(self, progress: Progress, *, learned: bool) -> str:
         """`learned` says whether the training steps beat a constant answer."""
@@ -101,6 +107,8 @@ class Verdict:
                 "Leave out --optimizer, --lr and --momentum (in Python, use `optim.FineTune()`), or check "
                 "--mean and --std."
             )
+        if losses[-1] > losses[0] or (self._start and max(losses) > 3 * self._start.loss > 0):
+            return "The training loss has risen, so the learning rate is probably too high."
         if learned and self._val:
             return (
                 "The model does better on the training rows. It needs more of them, or the held-out rows "
@@ -110,12 +118,8 @@ class Verdict:
             return (
                 "The training steps did better. BatchNorm's statistics need more updates, or larger batches."
             )
-        if losses[-1] > losses[0] or (self._start and losses[-1] > 2 * self._start.loss):
-            return "The training loss has risen, so the learning rate is probably too high."
         if progress.updates < _FEW_UPDATES:
-            return (
-                f"There were only {progress.updates} updates. Train for more epochs, or with smaller batches."
-            )
+            return f"There were too few updates ({progress.updates}). Give more epochs, or smaller batches."
         return (
             "The learning rate may be far too high or too low, or the inputs do not tell the answer. "
             "Check that each row has its own label, and the scale of the inputs."
@@ -130,17 +134,6 @@ def _worse(start: Score, loss: float, accuracy: float | None) -> str | None:
     elif not loss <= start.loss + 5 * _LOSS_MARGIN * abs(start.loss):
         return f"its loss rose from {start.loss:.4g} before training to {loss:.4g}"
     return None
-
-
-def _commonest_share(targets: Array, loss: object) -> tuple[float, int]:
-    """The accuracy of the best constant answer, and the number of decisions behind it."""
-    if isinstance(loss, BCELoss):
-        yes = (targets.reshape(len(targets), -1) > 0.5).mean(0)
-        return float(np.maximum(yes, 1 - yes).mean()), targets.size
-    is_soft = targets.dtype.kind == "f" and targets.ndim == 2 and targets.shape[1] > 1
-    labels = targets.argmax(1) if is_soft else targets
-    _, counts = np.unique(labels[labels != getattr(loss, "ignore_index", -100)], return_counts=True)
-    return (counts.max() / counts.sum(), counts.sum()) if len(counts) else (1, 0)
 
 
 def _standard_error(share: float, count: float) -> float:

@@ -24,7 +24,8 @@ def test_a_run_keeps_the_old_guesses_each_time_that_it_is_resumed(onward):
     flags = "--label height --optimizer rmsprop --schedule step --step-size 1 --out run --resume"
     for epochs in (5, 6):
         result = onward("train mlp", RELEASE / "plants.csv", flags, f"--epochs {epochs}")
-        assert "Resuming" in result.out and "as the Onward that began it did" in result.err
+        assert "Resuming" in result.out and "as the Onward that began this run did" in result.out
+        assert "left out" not in result.err
 
 
 @pytest.mark.parametrize(

@@ -184,13 +184,13 @@ def test_a_configuration_about_something_else_is_passed_over_and_a_broken_one_na
 
 
 def test_a_convention_is_spelled_out():
-    assert str(Convention((0.5, 0.25), (2.0,))) == "(pixels in 0..1 - 0.5,0.25) / 2"
+    assert str(Convention((0.5, 0.25), (2.0,))).endswith("in 0..1, with mean 0.5,0.25 and std 2")
 
 
 def test_the_tokenizer_beside_a_file_is_found(onward):
     for name in ("encoder.onnx", "tokenizer.json", "reviews.csv"):
         shutil.copy(RELEASE / name, name)
-    shown = onward("train encoder.onnx reviews.csv --classes 2 --lr 0.5 --out run").out
+    shown = onward("train encoder.onnx reviews.csv --classes 2 --optimizer finetune --out run").out
     assert "tokenizer.json" in shown
     assert "good" in onward("predict run", ["a fine film with a great cast"]).out
 
@@ -205,6 +205,33 @@ def test_mnist8_learns_fashion_mnist(onward, shared):
 
 
 def test_a_built_in_model_gets_smaller_batches_on_few_rows_unless_it_has_a_rate(onward):
+    np.savez("rows.npz", **dict(zip("xy", pretrained.digits(), strict=True)))
     for flags, size in (("", 64), ("--limit 300", 16), ("--limit 50", 8), ("--limit 50 --lr 0.1", 64)):
-        assert f"batch {size} " in onward("train mlp digits --epochs 1", flags).out
-    assert "batch 64 " in onward("train mlp digits --epochs 2 --limit 50 --resume").out
+        assert f"batch {size} " in onward("train mlp rows.npz --epochs 1", flags).out
+    assert "batch 64 " in onward("train mlp rows.npz --epochs 2 --limit 50 --resume").out
+
+
+def test_floats_that_are_scaled_already_stay_as_they_are(onward):
+    x, y = pretrained.pairs(rows=64)
+    np.savez("rows.npz", x=x * 255, y=y)
+    Path("config.json").write_text('{"mean": [0.5], "std": [0.5]}')
+    assert (
+        "scaled them already" in onward("train", pretrained.write("net.onnx", 0, 255), "rows.npz", QUICK).out
+    )
+    assert stored()["mean"] is stored()["std"] is None
+
+
+def test_a_configuration_for_other_channels_is_named_and_passed_over(onward, digits_run):
+    model = onnx.load(digits_run / "model.onnx")
+    del model.metadata_props[:]
+    onnx.save(model, "grey.onnx")
+    Path("preprocessor_config.json").write_text(json.dumps(NORMALISED))
+    result = onward("train grey.onnx digits --limit 64 --epochs 1 --optimizer finetune")
+    assert "preprocessor_config.json is for 3 channels" in result.err
+    assert "probe" in result.out
+
+
+def test_the_recipe_can_be_named_for_any_model_and_resumed(onward):
+    for epochs in (1, 2):
+        shown = onward(f"train mlp digits --limit 64 --optimizer finetune --epochs {epochs} --resume").out
+    assert "Resuming in epoch 2" in shown

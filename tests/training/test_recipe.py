@@ -5,7 +5,7 @@ import pytest
 import onward
 from onward import nn, optim
 from onward.data import load_dataset
-from onward.frontend.imported.pretrained import is_pretrained, moving_statistics
+from onward.frontend.imported.pretrained import is_pretrained, moving_statistics, new_parameters
 from onward.training.recipe.ridge import fit_linear, row_losses
 from tests import pretrained
 from tests.pretrained import pairs
@@ -162,6 +162,39 @@ def test_a_readers_images_get_the_convention_and_the_file_keeps_it(tmp_path, cap
     assert (
         again.evaluate(data).accuracy == trainer.evaluate(data).accuracy == history[-1]["val_accuracy"] > 0.95
     )
+
+
+def test_a_second_trainer_does_not_take_a_trained_head_for_a_random_one(file):
+    trainer = tuner(file)
+    trainer.fit(pairs(rows=320), batch_size=32, verbose=False)
+    again = onward.Trainer(trainer.model, "cross_entropy", optim.FineTune())
+    assert not new_parameters(trainer.model)
+    again.fit(pairs(rows=40), epochs=3, batch_size=8, verbose=False)
+    assert again.evaluate(pairs("val")).accuracy > 0.9
+
+
+def test_rows_of_one_class_do_not_replace_a_good_head(file):
+    trainer, (x, y) = (
+        onward.Trainer(onward.load(file), "cross_entropy", optim.FineTune()),
+        pretrained.digits(),
+    )
+    trainer.fit((x[y == 3][:40], y[y == 3][:40]), epochs=1, verbose=False)
+    assert trainer.evaluate(pretrained.digits("val")).accuracy > 0.9
+
+
+def test_an_offset_of_the_targets_changes_nothing(file):
+    (x, y), losses = pairs(rows=320), []
+    for offset in (0, 2000):
+        history = tuner(file, "mse", 1).fit((x, np.float32(y + offset)), 3, 32, verbose=False)
+        losses.append([epoch["train_loss"] for epoch in history])
+    np.testing.assert_allclose(*losses, rtol=0.05)
+
+
+def test_rates_that_would_wreck_the_model_are_lowered(file, capsys):
+    trainer = tuner(file, lr=3)
+    trainer.fit(pairs(rows=320), batch_size=32)
+    assert "times lower" in capsys.readouterr().out
+    assert trainer.evaluate(pairs("val")).accuracy > 0.9
 
 
 def test_a_second_fit_has_a_schedule_of_its_own(file):

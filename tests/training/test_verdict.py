@@ -10,6 +10,8 @@ from tests import pretrained
 random = np.random.default_rng(0)
 X = random.normal(size=(400, 4)).astype(np.float32)
 LEARNABLE, NOISE = X[:, :3].argmax(1), random.integers(3, size=400)
+UNRELATED = X[:, 0] * X[:, 1]  # to any linear model
+UNRELATED -= X @ np.linalg.lstsq(X, UNRELATED)[0]
 
 
 def failure(model, loss, optimizer, data, **options):
@@ -44,8 +46,9 @@ def test_a_model_that_ends_worse_than_it_began(tmp_path):
     [
         ("cross_entropy", 3, LEARNABLE, np.where(random.random(400) < 0.9, 0, NOISE)),
         ("bce", 2, (X[:, :2] > 1).astype(np.float32), (random.random((400, 2)) < 0.1).astype(np.float32)),
-        ("mse", 1, 3 * X[:, 0], random.normal(size=400).astype(np.float32)),
-        ("l1", 1, 3 * X[:, 0], random.normal(size=400).astype(np.float32)),
+        ("mse", 1, 3 * X[:, 0], UNRELATED),
+        ("huber", 1, 3 * X[:, 0], UNRELATED),
+        ("l1", 1, 3 * X[:, 0], UNRELATED),
     ],
 )
 def test_only_a_model_that_beats_a_constant_answer_passes(loss, outputs, good, bad, batches):
@@ -55,13 +58,26 @@ def test_only_a_model_that_beats_a_constant_answer_passes(loss, outputs, good, b
         assert ("always giving the" in said) if fails else not said
 
 
+@pytest.mark.parametrize(
+    ("loss", "outputs"), [(nn.CrossEntropyLoss([1, 20]), 2), (nn.BCEWithLogitsLoss(pos_weight=[20]), 1)]
+)
+def test_weights_on_a_rare_class_may_cost_accuracy(loss, outputs):
+    chance = np.random.default_rng(1)
+    x = chance.normal(size=(4000, 4)).astype(np.float32)
+    for signal, fails in ((x[:, 0] + chance.normal(size=4000), False), (chance.normal(size=4000), True)):
+        y = (signal > np.quantile(signal, 0.95)).astype(np.int64 if outputs > 1 else np.float32)
+        rows, held_out = (x[:2000], y[:2000]), (x[2000:], y[2000:])
+        said = failure(linear(outputs), loss, optim.Adam(0.02), rows, val=held_out, epochs=5)
+        assert ("commonest answer" in said) if fails else not said
+
+
 def test_held_out_rows_decide():
     said = failure(linear(), "cross_entropy", optim.Adam(0.1), (X, LEARNABLE), val=(X, NOISE))
     assert "does better on the training rows" in said
 
 
 def test_too_few_updates_and_too_high_a_rate_are_told_apart():
-    assert "only 7 updates" in failure(linear(1), "mse", optim.SGD(1e-5), (X, X[:, 0] + 5), epochs=1)
+    assert "too few updates (7)" in failure(linear(1), "mse", optim.SGD(1e-5), (X, X[:, 0] + 5), epochs=1)
     assert "too high" in failure(linear(1), "mse", optim.SGD(1.2), (X, X[:, 0]), epochs=2)
 
 

@@ -30,9 +30,11 @@ def is_pretrained(model: Module) -> bool | None:
 
 
 def new_parameters(model: Module) -> frozenset[Parameter]:
-    """Those of a new head, and of the layers that a module puts around a file."""
+    """Those of a new head that is still random, and of the layers that a module puts around a file."""
     files = [module for _, module in model.named_modules() if isinstance(module, ImportedModel)]
-    old = {p for file in files for name, p in file.named_parameters() if name not in file._new_head}
+    heads = (weight for file in files for weight in file._file.weights if weight.name in file._new_head)
+    drawn = {id(weight.holder) for weight in heads if np.array_equal(weight.current(), weight.stored)}
+    old = {p for file in files for _, p in file.named_parameters() if id(p) not in drawn}
     return frozenset(p for _, p in model.named_parameters() if files and p not in old)
 
 

@@ -1,6 +1,6 @@
 """AdamW for pretrained weights, with a rate for each tensor that follows from its size."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,7 +22,7 @@ _LEAST_VECTOR = 0.02  # a bias of zeros must move too
 
 @dataclass(eq=False)
 class FineTune(AdamW):
-    """`lr` is a relative change: the head gets all of it, and the body's layers share it.
+    """`lr` is a relative change: the head gets up to all of it, and the body's layers share it.
 
     One absolute rate cannot suit all files, since folding BatchNorm into a convolution rescales its
     weights, and the changes of many layers add up.
@@ -45,37 +45,37 @@ class FineTune(AdamW):
         return super()._update(w, g, lr * (slots[_SCALE] * ramp).astype(lr.dtype), slots)
 
 
-def set_rates(model: Module, store: SlotStore, fitted: frozenset[Parameter] = frozenset()) -> None:
-    """For the parameters that have no rate yet. `fitted` is a head that has had its training already."""
+def set_rates(model: Module, store: SlotStore, head: Mapping[Parameter, float] | None = None) -> None:
+    """For the parameters that have no rate yet. `head` has the scales of a head that is trained already."""
     parameters = [p for _, p in model.named_parameters() if not p.frozen and _SCALE not in store.get(p, {})]
     if not parameters:
         return
-    random = new_parameters(model) - fitted
+    head, bases = head or {}, adapter_bases(model)
+    random = new_parameters(model).difference(head)
+    body = (p for _, p in model.named_parameters() if not (p in random or p in head or p in bases))
+    depth = max(1, sum(is_matrix(p.shape) for p in body))
     delay = _HEAD_START if any(not p.frozen for p in random) else 0
-    for parameter, scale in _scales(model, parameters, random, fitted):
+    for parameter in parameters:
+        if parameter in head:
+            scale = head[parameter]
+        elif parameter in bases:  # one of the two factors starts at zero
+            scale = _size(parameter if parameter.numpy().any() else bases[parameter]) * _ADAPTER_BOOST / depth
+        else:
+            scale = _size(parameter) * (_RANDOM_BOOST if parameter in random else 1 / depth)
         slots = Slots(parameter, store)
         slots.add(_SCALE, np.float32(scale))
         slots.add(_DELAY, np.float32(0 if parameter in random else delay))
 
 
-def _scales(
-    model: Module, parameters: list[Parameter], random: frozenset[Parameter], fitted: frozenset[Parameter]
-) -> Iterator[tuple[Parameter, float]]:
-    bases = adapter_bases(model)
-    body = (p for _, p in model.named_parameters() if p not in random | fitted and p not in bases)
-    depth = max(1, sum(is_matrix(p.shape) for p in body))
-    for parameter in parameters:
-        size = _root_mean_square(parameter)
-        if parameter in bases:  # one of the two factors starts at zero
-            yield parameter, (size or _root_mean_square(bases[parameter])) * _ADAPTER_BOOST / depth
-            continue
-        if not (size and is_matrix(parameter.shape)):
-            size = max(size, _LEAST_VECTOR)
-        yield (
-            parameter,
-            size * (_RANDOM_BOOST if parameter in random else 1 if parameter in fitted else 1 / depth),
-        )
+def scale_rates(store: SlotStore, factor: float) -> None:
+    for scale in (slots[_SCALE] for slots in store.values() if _SCALE in slots):
+        scale.assign(scale.numpy() * np.float32(factor))
 
 
-def _root_mean_square(parameter: Parameter) -> float:
-    return float(np.sqrt(np.mean(np.square(parameter.numpy(), dtype=np.float32))))
+def _size(parameter: Parameter) -> float:
+    root_mean_square = float(np.sqrt(np.mean(np.square(parameter.numpy(), dtype=np.float32))))
+    return (
+        root_mean_square
+        if root_mean_square and is_matrix(parameter.shape)
+        else max(root_mean_square, _LEAST_VECTOR)
+    )

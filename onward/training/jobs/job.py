@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from onward.data import Dataset
-from onward.data.files import warn
+from onward.data.load import form_of, name_of
 from onward.errors import DataError, OnwardWarning, ShapeError
 from onward.frontend.imported.model import ImportedModel
 from onward.frontend.imported.pretrained import is_pretrained, moving_statistics
 from onward.frontend.nn.module import Module
-from onward.frontend.optim import FineTune
 from onward.runtime import current_world
 from onward.training.jobs import defaults, summary
 from onward.training.jobs.objective import CROSS_ENTROPY, Objective, warn_unused
@@ -71,33 +70,24 @@ def set_up(
     if val is not None and val_split is not None:
         warn_unused("val_split", "--val")
 
-    def read(reading: Reading) -> Dataset:
-        data = source.read(data_name, reading, augment=augment, **objective.reading(None))
-        if val is None:
-            return data if val_split is None else hold_out(data, val_split, source.card.info)
+    name, world = f"{source.name}-{name_of(data_name)}", current_world()
+    folder = out or Path(world.on_rank_zero(lambda: str(_default_folder(name, resume=resume))))
+    notes = RunFolder(folder).notes(world) if resume else {}
+    file = source._loaded
+    # `automatic` allows no other optimizer to be named than the recipe's.
+    pretrained = file is not None and bool((automatic and optimizer["optimizer"]) or is_pretrained(file))
+    recipe = automatic and file is not None and notes.get("recipe", pretrained)
+    used = replace(reading, old_guesses=notes.get("old_guesses", False))
+    if pretrained:
+        used = defaults.with_files_beside(source, data_name, used, recipe=recipe)
+    data = source.read(data_name, used, augment=augment, **objective.reading(None))
+    if val is not None:
         # The file of a .npy's labels cannot serve two, so the held-out one is found by its name.
-        alike = replace(reading, label=None) if val.lower().endswith(".npy") else reading
+        alike = replace(used, label=None) if val.lower().endswith(".npy") else used
         other = source.read(val, alike, data.info, **objective.reading(data.info))
-        return replace(data, val=other.val or other.train)
-
-    recipe = automatic and source._loaded is not None and bool(is_pretrained(source._loaded))
-    used = defaults.with_files_beside(source, data_name, reading, recipe=recipe)
-    data = read(used)
-    name = f"{source.name}-{data.name}"
-    folder = out or Path(current_world().on_rank_zero(lambda: str(_default_folder(name, resume=resume))))
-    begun = RunFolder(folder).begun(current_world()) if resume else None
-    notes = begun.notes if begun else {}
-    if begun:  # the folder's name needs the data, so only now is it known how this run reads it
-        recipe = automatic and begun.optimizer == FineTune.__name__
-        then = defaults.with_files_beside(source, data_name, reading, recipe=recipe)
-        then = replace(then, old_guesses=notes.get("old_guesses", False))
-        if then != used:
-            today, used, data = data.info, then, read(then)
-            if used.old_guesses and (data.info.table, data.info.class_names) != (
-                today.table,
-                today.class_names,
-            ):
-                warn("The run goes on reading dates, codes and labels as the Onward that began it did.")
+        data = replace(data, val=other.val or other.train)
+    elif val_split is not None:
+        data = hold_out(data, val_split, source.card.info)
 
     rule = make_optimizer(None if recipe else source.defaults_for(data_name), **optimizer)
     model = source.build(objective.sizing(data), used)
@@ -106,8 +96,6 @@ def set_up(
     for statistic in moving_statistics(model) if recipe else ():
         statistic.frozen = True  # `fit` would, but the summary and the probe come first
     trainer, images, found = Trainer(model, objective.make(), rule, **engine), data.info.kind == "image", []
-    if objective.name == CROSS_ENTROPY:
-        _check_classes(model, data)
     if recipe and images and (card.mean or card.std or source.card.info):
         reason = "as the flags say" if reading.mean or reading.std else "as it was trained"
         found.append(("pixels", f"{Convention(card.mean, card.std)}: {reason}"))
@@ -115,6 +103,8 @@ def set_up(
         with pointing_to_image_size(model, data):
             card, line = with_convention(trainer, data.train, card, data_name, notes)
         found.append(("pixels", line))
+    if used.old_guesses and data.info.table:
+        found.append(("note", "dates, codes and labels are read as the Onward that began this run did"))
     if used.tokenizer != reading.tokenizer:
         found.append(("tokens", f"from {used.tokenizer}"))
     ready = replace(
@@ -122,12 +112,15 @@ def set_up(
         train=fitted(data.train, model, card, data_name, images=images),
         val=data.val and fitted(data.val, model, card, val or data_name, images=images),
     )
-    may_shrink = notes.get("may_shrink", automatic)
+    if objective.name == CROSS_ENTROPY:
+        _check_classes(model, data)
+    may_shrink = notes.get("may_shrink", automatic and form_of(data_name) != "built-in")
     batch_size = batch_size or defaults.batch_size_for(source, data, recipe=recipe, may_shrink=may_shrink)
     epochs = epochs or defaults.epochs_for(source, data, recipe=recipe)
     step = summary.of_step(trainer, str(objective.name), batch_size)
     lines = [*summary.of_model(source.name, model), *summary.of_data(data, ready), *found, step]
-    notes = {"mean": card.mean, "std": card.std, "old_guesses": used.old_guesses, "may_shrink": may_shrink}
+    notes = {"recipe": recipe, "old_guesses": used.old_guesses, "may_shrink": may_shrink}
+    notes |= {"mean": card.mean, "std": card.std}
     return Job(name, trainer, ready, card, batch_size, epochs, lines, folder, notes)
 
 

@@ -8,7 +8,7 @@ from onward.errors import OnwardError
 from onward.frontend import optim
 from onward.frontend.optim.schedules import Schedule
 from onward.training.jobs.objective import warn_unused
-from onward.training.recipe import WARMUP_SHARE
+from onward.training.recipe import count_warmup
 
 OPTIMIZERS: dict[str, type[optim.Optimizer]] = {
     kind.__name__.lower(): kind
@@ -81,7 +81,7 @@ class Scheduling:
         if recipe and self == Scheduling():
             return None
         name = (self.schedule or ("cosine" if recipe else "constant")).lower()
-        usual_warmup = int(WARMUP_SHARE * epochs * updates_per_epoch) if recipe else 0
+        usual_warmup = count_warmup(epochs * updates_per_epoch) if recipe else 0
         warmup = usual_warmup if self.warmup is None else self.warmup
         if name not in SCHEDULES:
             raise OnwardError(f"There is no schedule {self.schedule!r}. Use one of {', '.join(SCHEDULES)}.")

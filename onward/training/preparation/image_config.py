@@ -23,7 +23,7 @@ class Convention:
         if self in RANGES:
             return f"pixels in {RANGES[self]}"
         mean, std = (",".join(f"{x:.6g}" for x in numbers) for numbers in (self.mean or [0], self.std or [1]))
-        return f"(pixels in 0..1 - {mean}) / {std}"
+        return f"(x - mean) / std of pixels x in 0..1, with mean {mean} and std {std}"
 
 
 UNIT, BYTES = Convention(), Convention(None, (1 / 255,))

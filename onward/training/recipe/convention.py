@@ -7,11 +7,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from onward.data import Samples
+from onward.data.files import warn
 from onward.frontend.imported.model import ImportedModel
 from onward.training.preparation.card import Card
 from onward.training.preparation.fitting import fitted
-from onward.training.preparation.image_config import BYTES, IMAGENET, RANGES, UNIT, Convention, read_config
+from onward.training.preparation.image_config import (
+    BYTES,
+    IMAGENET,
+    RANGES,
+    UNIT,
+    Convention,
+    ImageConfig,
+    read_config,
+)
 from onward.training.preparation.stored import card_of
 from onward.training.recipe.probe import Prober, draw_batches
 
@@ -20,6 +31,7 @@ if TYPE_CHECKING:
 
 _FEWEST_ROWS, _MOST_ROWS, _ROWS_PER_CLASS = 320, 1024, 8
 _LEAST_GAIN = 0.03  # of the loss
+_ROUNDING = 0.01
 
 
 def with_convention(
@@ -35,13 +47,32 @@ def with_convention(
     if "mean" in notes:
         mean, std = (notes[key] and tuple(notes[key]) for key in ("mean", "std"))
         found, reason = Convention(mean, std), "as when the run began"
+    elif not _is_in_unit_range(rows):
+        return card, "as they are in the data, which has scaled them already"
     elif "int" in model._file.inputs[0].dtype:
         found, reason = BYTES, "since the file takes integers"
-    elif model._path and (config := read_config(model._path)):
+    elif model._path and (config := read_config(model._path)) and _fits(config, rows_for(UNIT)):
         found, reason = config.convention, f"from {config.path.name}"
     else:
         found, reason = _probed(trainer, rows_for, card.info.classes)
     return replace(card, **vars(found)), f"{found}: {reason}"
+
+
+def _is_in_unit_range(rows: Samples) -> bool:
+    """An array of floats may hold any numbers."""
+    pixels = next(iter(rows.take(np.linspace(0, len(rows) - 1, 32)).inputs.values()))
+    return bool(pixels.min() >= -_ROUNDING and pixels.max() <= 1 + _ROUNDING)
+
+
+def _has_channels(rows: Samples, count: int) -> bool:
+    return count == 1 or count in next(iter(rows.take([0]).inputs.values())).shape[1:]
+
+
+def _fits(config: ImageConfig, rows: Samples) -> bool:
+    count = len(config.convention.mean or [0])
+    if not (fits := _has_channels(rows, count)):
+        warn(f"{config.path} is for {count} channels, which the model does not take, so it is not used.")
+    return fits
 
 
 def store_convention(
@@ -57,7 +88,7 @@ def store_convention(
     if (card := card_of(model)) == Card() and not trainer._updates:
         card, line = with_convention(trainer, rows, Card(replace(info, class_names=None)), "The data", notes)
         model._file.original.metadata_props.update(card.to_metadata())
-        say(f"The model gets {line}.")
+        say(f"Pixels: {line}.")
     return {"mean": card.mean, "std": card.std}
 
 
@@ -65,11 +96,9 @@ def _probed(
     trainer: Trainer, rows_for: Callable[[Convention], Samples], classes: int | None
 ) -> tuple[Convention, str]:
     """The convention under which a linear probe does best, if that is clearly not 0..1, and the evidence."""
-    first = rows_for(UNIT).take([0]).inputs
-    has_colour = 3 in next(iter(first.values())).shape[1:]
     count = min(max(_FEWEST_ROWS, _ROWS_PER_CLASS * (classes or 0)), _MOST_ROWS)
     prober = Prober(trainer, next(draw_batches(rows_for(UNIT), count))[0])
-    candidates = [*RANGES, IMAGENET] if has_colour else [*RANGES]
+    candidates = [*RANGES, IMAGENET] if _has_channels(rows_for(UNIT), 3) else [*RANGES]
     fits = {
         each: probe.fit for each in candidates if (probe := prober.probe(draw_batches(rows_for(each), count)))
     }

@@ -1,4 +1,4 @@
-"""Runs the body of a model on training rows, and fits its last layer to the features that come out."""
+"""Runs the body of a model on training rows, and fits a linear layer to the features that come out."""
 
 from __future__ import annotations
 
@@ -9,19 +9,17 @@ import numpy as np
 
 from onward.data import Samples
 from onward.frontend.compiler import prepared
-from onward.frontend.imported.pretrained import new_parameters
 from onward.frontend.inputs import call_traced, inputs_of, types_of
 from onward.frontend.losses.base import Criterion, float_outputs
 from onward.frontend.losses.binary import BCELoss
 from onward.frontend.losses.classes import CrossEntropyLoss
 from onward.frontend.losses.regression import HuberLoss, L1Loss, MSELoss
-from onward.frontend.state import Parameter
 from onward.frontend.trace import NeedsDataError, Trace, unused_name
 from onward.ir import Array
 from onward.runtime import exclusively
 from onward.training.evaluation import inference_batch_size
 from onward.training.recipe.head import Head, find_head
-from onward.training.recipe.ridge import Kind, LinearFit, fit_linear, row_losses
+from onward.training.recipe.ridge import Kind, LinearFit, fit_linear
 
 if TYPE_CHECKING:
     from onward.training.trainer import Trainer
@@ -118,26 +116,3 @@ def _dense_targets(trainer: Trainer, y: Array, outputs: int) -> tuple[Kind, Arra
     }
     kind = next((kind for family, kind in kinds.items() if isinstance(loss, family)), None)
     return (kind, y.astype(np.float32), every) if kind and y.shape[1] == outputs else None
-
-
-def take_head(trainer: Trainer, probe: Probe, check: Pair) -> frozenset[Parameter]:
-    """Gives the model the fitted head, unless its own is of use already. Returns the parameters it changed.
-
-    The fit knows nothing of what follows the layer, so the real loss on the batch `check` has the last word.
-    """
-    weight, bias = probe.head.weight, probe.head.bias
-    if weight is None or bias is None:
-        return frozenset()
-    own = weight.read(), bias.read()
-    if weight.parameter not in new_parameters(trainer.model):
-        present = row_losses(probe.features @ own[0].T + own[1], probe.targets, probe.kind).mean()
-        if present < (probe.fit.losses.mean() + probe.fit.constant_loss) / 2:
-            return frozenset()
-    before = trainer._score(*check).loss
-    weight.write(probe.fit.weight)
-    bias.write(probe.fit.bias)
-    if trainer._score(*check).loss < before:
-        return frozenset({weight.parameter, bias.parameter})
-    weight.write(own[0])
-    bias.write(own[1])
-    return frozenset()

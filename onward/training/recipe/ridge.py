@@ -1,6 +1,6 @@
 """A linear probe: ridge regression on features, tuned by its leave-one-out predictions."""
 
-from collections.abc import Iterator
+from itertools import product
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +12,8 @@ Kind = Literal["classes", "decisions", "values"]
 
 _PENALTIES = np.logspace(-3, 2, 11)  # relative to the mean eigenvalue of the features' Gram matrix
 _TEMPERATURES = np.logspace(-1, 1.6, 14)
+_USUAL_TEMPERATURE = 5.0
+_LEAST_GAIN, _MOST_DOUBT = 0.02, 0.1
 
 
 class LinearFit(NamedTuple):
@@ -19,7 +21,9 @@ class LinearFit(NamedTuple):
     bias: Array
     losses: Array  # of each row, by the fit on all other rows
     accuracy: float | None  # likewise
-    constant_loss: float  # of the best answer that ignores the features
+    constant: Array  # the best answer that ignores the features
+    constant_loss: float
+    beats_constant: bool
 
 
 def fit_linear(features: Array, targets: Array, kind: Kind) -> LinearFit:
@@ -35,19 +39,33 @@ def fit_linear(features: Array, targets: Array, kind: Kind) -> LinearFit:
     centred, offset = targets - prior, _logits_of(prior, kind)
     projected = u.T @ centred
 
-    def trials() -> Iterator[tuple[Array, float, Array]]:
-        for penalty in _PENALTIES * np.mean(s * s) + 1e-12:
-            kept = s * s / (s * s + penalty)
-            leverage = (u * u) @ kept + 1 / len(u)
-            left_out = centred - (centred - u @ (kept[:, None] * projected)) / (1 - leverage + 1e-12)[:, None]
-            for factor in (1,) if kind == "values" else _TEMPERATURES:
-                yield factor * left_out + offset, factor, s / (s * s + penalty)
+    def left_out(penalty: float) -> Array:
+        kept = s * s / (s * s + penalty)
+        leverage = (u * u) @ kept + 1 / len(u)
+        answers = centred - (centred - u @ (kept[:, None] * projected)) / (1 - leverage + 1e-12)[:, None]
+        # Leaving a row out makes its class rarer. Scaled into logits, that would swamp a fit to few rows.
+        return np.asarray(answers if kind == "values" else answers + centred / (len(u) - 1))
 
-    outputs, factor, inverse = min(trials(), key=lambda trial: row_losses(trial[0], targets, kind).mean())
-    weight = factor * (inverse[:, None] * projected).T @ vt / scale
-    losses = row_losses(outputs, targets, kind)
-    constant_loss = row_losses(offset[None], targets, kind).mean()
-    return LinearFit(weight, offset - weight @ mean, losses, _accuracy(outputs, targets, kind), constant_loss)
+    def losses_of(answers: Array, factor: float, wanted: Array = targets) -> Array:
+        return row_losses(factor * answers + offset, wanted, kind)
+
+    # Laplace's rule, as in Platt scaling: rows without a mistake are no proof that there will be none.
+    choices = targets.shape[1] if kind == "classes" else 2
+    doubt = 0 if kind == "values" else min(choices / (len(u) + choices), _MOST_DOUBT)
+    smoothed = (1 - doubt) * targets + doubt * prior
+
+    unit, factors = np.mean(s * s) + 1e-12, (1.0,) if kind == "values" else _TEMPERATURES
+    answers = {penalty: left_out(penalty) for penalty in _PENALTIES * unit}
+    penalty, factor = min(
+        product(answers, factors), key=lambda t: losses_of(answers[t[0]], t[1], smoothed).mean()
+    )
+    losses, constant_loss = losses_of(answers[penalty], factor), losses_of(0 * centred, 0).mean()
+    accuracy = _accuracy(factor * answers[penalty] + offset, targets, kind)
+    beats_constant = bool(losses.mean() < (1 - _LEAST_GAIN) * constant_loss)
+    if not beats_constant:  # too few rows can prove nothing, and the search then ends at a layer of zeros
+        penalty, factor = unit, 1.0 if kind == "values" else _USUAL_TEMPERATURE
+    weight = factor * ((s / (s * s + penalty))[:, None] * projected).T @ vt / scale
+    return LinearFit(weight, offset - weight @ mean, losses, accuracy, offset, constant_loss, beats_constant)
 
 
 def row_losses(outputs: Array, targets: Array, kind: Kind) -> Array:

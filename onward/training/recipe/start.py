@@ -1,0 +1,113 @@
+"""The start of fine-tuning: the head is fitted alone, and the rates are tried on a few updates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from onward.frontend.imported.pretrained import new_parameters
+from onward.frontend.inputs import count_rows, inputs_of
+from onward.frontend.optim.fine_tune import scale_rates, set_rates
+from onward.ir import Array
+from onward.training.agreement import take_from_rank_zero
+from onward.training.feeds import Feed, RowFeed
+from onward.training.recipe.probe import Pair, Probe, Prober, draw_batches
+from onward.training.recipe.ridge import row_losses
+from onward.training.score import Score
+from onward.training.snapshot import capture, restore
+from onward.training.updates import run_updates
+
+if TYPE_CHECKING:
+    from onward.training.trainer import Trainer
+
+_PROBED_ROWS = 2048
+_TRIAL_UPDATES, _TRIALS, _SLOWDOWN = 4, 4, 3
+_WRECKED = 1.5  # times the loss of a constant answer
+
+
+def start(trainer: Trainer, feed: Feed, say: Callable[[str], None]) -> None:
+    batches = draw_batches(feed.samples, _PROBED_ROWS) if isinstance(feed, RowFeed) else _first(trainer, feed)
+    first = next(batches, None)
+    probe = first and Prober(trainer, first[0]).probe(chain([first], batches))
+    # The ranks may have seen other batches, so rank 0 decides.
+    heads = trainer._world.share(_take_head(trainer, probe, first, say) if probe and first else None)
+    named = dict(trainer.model.named_parameters())
+    changed = sorted({name for head in heads if head for name in head["scales"]})
+    take_from_rank_zero(trainer._world, (named[name] for name in changed))
+    if head := heads[0]:
+        set_rates(trainer.model, trainer._state.slots, {named[name]: x for name, x in head["scales"].items()})
+        _try_rates(trainer, feed, _WRECKED * head["constant_loss"], say)
+
+
+def _first(trainer: Trainer, feed: Feed) -> Iterator[Pair]:
+    rows = 0
+    for x, y, _ in feed.epoch():
+        if count := count_rows(inputs_of(trainer.model, x)):
+            yield x, y
+        if (rows := rows + count) >= _PROBED_ROWS:
+            return
+
+
+def _take_head(
+    trainer: Trainer, probe: Probe, check: Pair, say: Callable[[str], None]
+) -> dict[str, Any] | None:
+    """Gives the model the fitted head, unless its own is of use. None if it ends with no useful head.
+
+    The fit knows nothing of what follows the layer, so the real loss on the batch `check` has the last word.
+    """
+    weight, bias, fit = probe.head.weight, probe.head.bias, probe.fit
+    if weight is None or bias is None:
+        return None
+    # On very few rows, even a fit that cannot prove itself is better than random weights.
+    is_first_guess = len(probe.features) <= probe.features.shape[1] and weight.parameter in new_parameters(
+        trainer.model
+    )
+    if not (fit.beats_constant or is_first_guess):
+        return None
+
+    def loss_with(new_weight: Array, new_bias: Array) -> float:
+        weight.write(new_weight)
+        bias.write(new_bias)
+        return trainer._score(*check).loss
+
+    own = weight.read(), bias.read()
+    own_loss = row_losses(probe.features @ own[0].T + own[1], probe.targets, probe.kind).mean()
+    real_constant_loss, real_own_loss = loss_with(0 * own[0], fit.constant), loss_with(*own)
+    if is_first_guess or own_loss > (fit.losses.mean() + fit.constant_loss) / 2:
+        if not loss_with(fit.weight, fit.bias) < real_own_loss:
+            loss_with(*own)
+            return None
+        accuracy = "" if fit.accuracy is None else f": {fit.accuracy:.1%} on rows left out of the fit"
+        say(f"Fitted the head alone to {len(probe.targets):,} training rows{accuracy}.")
+    # Adam moves all of a row's weights at once, which must not outweigh the spread of the answers.
+    matrix, sizes = weight.read(), np.abs(probe.features).mean(0)
+    scale = min(np.sqrt(np.mean(matrix**2)), 2 * (probe.features @ matrix.T).std(0).max() / sizes.sum())
+    names = trainer.model._state_names()
+    scales = {names[weight.parameter]: float(scale), names[bias.parameter]: float(scale * sizes.mean())}
+    return {"scales": scales, "constant_loss": real_constant_loss}
+
+
+def _try_rates(trainer: Trainer, feed: Feed, limit: float, say: Callable[[str], None]) -> None:
+    """Lowers all rates until a few updates, which are then undone, keep the loss under `limit`.
+
+    A head that was fitted to faint features magnifies every change of the body.
+    """
+    optimizer, snapshot, slowdown = trainer.optimizer, capture(trainer), 1
+    schedule, optimizer.schedule = optimizer.schedule, None
+    try:
+        for _ in range(_TRIALS):
+            epochs = (run_updates(trainer, feed.epoch(epoch)) for epoch in range(_TRIAL_UPDATES))
+            scores = [score for _, score in islice(chain.from_iterable(epochs), _TRIAL_UPDATES)]
+            loss = sum(scores[1:], Score()).loss
+            restore(trainer, snapshot, 0)
+            slowdown *= 1 if loss <= limit else _SLOWDOWN
+            scale_rates(trainer._state.slots, 1 / slowdown)
+            if loss <= limit:
+                break
+    finally:
+        optimizer.schedule = schedule
+    if slowdown > 1:
+        say(f"Trial updates undid the head's work, so the rates are {slowdown} times lower.")
