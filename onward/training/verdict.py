@@ -32,7 +32,7 @@ class Verdict:
     """Scores a fixed draw of rows before and after. The user's own batches are never read a second time."""
 
     def __init__(self, trainer: Trainer, train: Feed, val: Feed | None) -> None:
-        self._trainer, self._train, self._val = trainer, train, val
+        self._trainer, self._val = trainer, val
         self._recent: deque[Array] = deque(maxlen=_RECENT_BATCHES)
         self._watched: RowFeed | None = None
         self._start: Score | None = None

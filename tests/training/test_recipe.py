@@ -197,6 +197,13 @@ def test_rates_that_would_wreck_the_model_are_lowered(file, capsys):
     assert trainer.evaluate(pairs("val")).accuracy > 0.9
 
 
+def test_a_loss_that_no_rate_lowers_does_not_lower_the_rates(file, capsys):
+    x, y = pretrained.digits()
+    trainer = tuner(file, nn.CrossEntropyLoss(label_smoothing=0.5), 2, lr=1e-3)
+    trainer.fit((x[:320], (y[:320] == 0).astype(np.int64)), epochs=1, batch_size=32)
+    assert "times lower" not in capsys.readouterr().out
+
+
 def test_a_second_fit_has_a_schedule_of_its_own(file):
     trainer = tuner(file)
     first = trainer.fit(pairs(rows=320), epochs=1, batch_size=32, verbose=False)

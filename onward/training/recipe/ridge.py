@@ -21,8 +21,7 @@ class LinearFit(NamedTuple):
     bias: Array
     losses: Array  # of each row, by the fit on all other rows
     accuracy: float | None  # likewise
-    constant: Array  # the best answer that ignores the features
-    constant_loss: float
+    constant_loss: float  # of the best answer that ignores the features
     beats_constant: bool
 
 
@@ -65,7 +64,7 @@ def fit_linear(features: Array, targets: Array, kind: Kind) -> LinearFit:
     if not beats_constant:  # too few rows can prove nothing, and the search then ends at a layer of zeros
         penalty, factor = unit, 1.0 if kind == "values" else _USUAL_TEMPERATURE
     weight = factor * ((s / (s * s + penalty))[:, None] * projected).T @ vt / scale
-    return LinearFit(weight, offset - weight @ mean, losses, accuracy, offset, constant_loss, beats_constant)
+    return LinearFit(weight, offset - weight @ mean, losses, accuracy, constant_loss, beats_constant)
 
 
 def row_losses(outputs: Array, targets: Array, kind: Kind) -> Array:

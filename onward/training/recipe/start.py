@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from onward.frontend.inputs import count_rows, inputs_of
 from onward.frontend.optim.fine_tune import scale_rates, set_rates
 from onward.ir import Array
 from onward.training.agreement import take_from_rank_zero
+from onward.training.baseline import constant_loss
 from onward.training.feeds import Feed, RowFeed
 from onward.training.recipe.probe import Pair, Probe, Prober, draw_batches
 from onward.training.recipe.ridge import row_losses
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
     from onward.training.trainer import Trainer
 
 _PROBED_ROWS = 2048
-_TRIAL_UPDATES, _TRIALS, _SLOWDOWN = 4, 4, 3
+_TRIAL_UPDATES, _SLOWDOWNS = 4, (1, 3, 9, 27, 81)
 _WRECKED = 1.5  # times the loss of a constant answer
 
 
@@ -39,7 +41,8 @@ def start(trainer: Trainer, feed: Feed, say: Callable[[str], None]) -> None:
     take_from_rank_zero(trainer._world, (named[name] for name in changed))
     if head := heads[0]:
         set_rates(trainer.model, trainer._state.slots, {named[name]: x for name, x in head["scales"].items()})
-        _try_rates(trainer, feed, _WRECKED * head["constant_loss"], say)
+    if head and head["constant_loss"]:
+        _try_rates(trainer, feed, head["constant_loss"], say)
 
 
 def _first(trainer: Trainer, feed: Feed) -> Iterator[Pair]:
@@ -62,9 +65,8 @@ def _take_head(
     if weight is None or bias is None:
         return None
     # On very few rows, even a fit that cannot prove itself is better than random weights.
-    is_first_guess = len(probe.features) <= probe.features.shape[1] and weight.parameter in new_parameters(
-        trainer.model
-    )
+    rows, features = probe.features.shape
+    is_first_guess = rows <= features and weight.parameter in new_parameters(trainer.model)
     if not (fit.beats_constant or is_first_guess):
         return None
 
@@ -75,39 +77,44 @@ def _take_head(
 
     own = weight.read(), bias.read()
     own_loss = row_losses(probe.features @ own[0].T + own[1], probe.targets, probe.kind).mean()
-    real_constant_loss, real_own_loss = loss_with(0 * own[0], fit.constant), loss_with(*own)
     if is_first_guess or own_loss > (fit.losses.mean() + fit.constant_loss) / 2:
-        if not loss_with(fit.weight, fit.bias) < real_own_loss:
+        if not loss_with(*own) > loss_with(fit.weight, fit.bias):
             loss_with(*own)
             return None
         accuracy = "" if fit.accuracy is None else f": {fit.accuracy:.1%} on rows left out of the fit"
-        say(f"Fitted the head alone to {len(probe.targets):,} training rows{accuracy}.")
+        say(f"Fitted the head alone to {rows:,} training rows{accuracy}.")
     # Adam moves all of a row's weights at once, which must not outweigh the spread of the answers.
     matrix, sizes = weight.read(), np.abs(probe.features).mean(0)
     scale = min(np.sqrt(np.mean(matrix**2)), 2 * (probe.features @ matrix.T).std(0).max() / sizes.sum())
     names = trainer.model._state_names()
     scales = {names[weight.parameter]: float(scale), names[bias.parameter]: float(scale * sizes.mean())}
-    return {"scales": scales, "constant_loss": real_constant_loss}
+    targets = probe.targets.argmax(1) if probe.kind == "classes" else probe.targets
+    return {"scales": scales, "constant_loss": constant_loss(targets, trainer._tracer.loss)}
 
 
-def _try_rates(trainer: Trainer, feed: Feed, limit: float, say: Callable[[str], None]) -> None:
-    """Lowers all rates until a few updates, which are then undone, keep the loss under `limit`.
+def _try_rates(trainer: Trainer, feed: Feed, guess_loss: float, say: Callable[[str], None]) -> None:
+    """Lowers all rates until a few updates, which are then undone, leave the model better than a guess.
 
     A head that was fitted to faint features magnifies every change of the body.
     """
-    optimizer, snapshot, slowdown = trainer.optimizer, capture(trainer), 1
-    schedule, optimizer.schedule = optimizer.schedule, None
-    try:
-        for _ in range(_TRIALS):
+    optimizer, snapshot = trainer.optimizer, capture(trainer)
+
+    @cache
+    def loss_at(factor: float) -> float:
+        schedule, optimizer.schedule = optimizer.schedule, lambda _: factor
+        try:
             epochs = (run_updates(trainer, feed.epoch(epoch)) for epoch in range(_TRIAL_UPDATES))
             scores = [score for _, score in islice(chain.from_iterable(epochs), _TRIAL_UPDATES)]
-            loss = sum(scores[1:], Score()).loss
+            return sum(scores[1:], Score()).loss
+        finally:
+            optimizer.schedule = schedule
             restore(trainer, snapshot, 0)
-            slowdown *= 1 if loss <= limit else _SLOWDOWN
-            scale_rates(trainer._state.slots, 1 / slowdown)
-            if loss <= limit:
-                break
-    finally:
-        optimizer.schedule = schedule
-    if slowdown > 1:
+
+    def is_safe(slowdown: int) -> bool:
+        """The batches may just be hard ones, which a rate of 0 shows."""
+        loss = loss_at(1 / slowdown)
+        return loss <= _WRECKED * guess_loss or loss <= _WRECKED * loss_at(0)
+
+    if (slowdown := next(filter(is_safe, _SLOWDOWNS[:-1]), _SLOWDOWNS[-1])) > 1:
+        scale_rates(trainer._state.slots, 1 / slowdown)
         say(f"Trial updates undid the head's work, so the rates are {slowdown} times lower.")
