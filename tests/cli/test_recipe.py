@@ -145,6 +145,7 @@ NORMALISED = dict(zip(("image_mean", "image_std"), IMAGENET, strict=True))
     ("name", "config", "expected", "size"),
     [
         ("preprocessor_config", NORMALISED | {"size": 224}, IMAGENET, 224),
+        ("preprocessor_config", NORMALISED | {"size": 224.0}, IMAGENET, 224),
         (
             "preprocessor_config",
             NORMALISED | {"size": 256, "crop_size": {"height": 9, "width": 9}},

@@ -94,4 +94,4 @@ def _convention(mean: Any, std: Any, top: float) -> Convention:
 def _square(size: Any) -> int | None:
     sides = set(size[-2:]) if isinstance(size, list) else {size}
     side = sides.pop() if len(sides) == 1 else None
-    return side if isinstance(side, int) and side > 0 else None
+    return int(float(side)) if side and float(side) >= 1 else None
