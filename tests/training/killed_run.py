@@ -10,6 +10,7 @@ import random
 import signal
 import sys
 import threading
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,7 @@ def train(folder):
     model = nn.Sequential(nn.BatchNorm2d(3), nn.Flatten(), nn.Dropout(0.3), nn.Linear(192, 3))
     optimizer = optim.Adam(0.01, schedule=optim.CosineDecay(18))
     trainer = Trainer(model, "cross_entropy", optimizer, accumulate=2, threads=1, dist_option="sparseTopK")
+    warnings.filterwarnings("ignore", "The run has failed")  # the labels are random
     trainer.fit(rows, EPOCHS, 4, val=rows, out=folder, resume=True, checkpoint_every=0, verbose=False)
 
 
