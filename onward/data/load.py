@@ -118,14 +118,10 @@ def form_of(source: str | Path) -> Form | None:
 
 def name_of(source: str | Path) -> str:
     """The name that the labelled data will have, without reading it."""
-    form, path = form_of(source), Path(os.path.expanduser(source))  # noqa: PTH111
-    return (
-        _builtin_name(str(source))
-        if form == "built-in"
-        else path.resolve().name
-        if form == "images"
-        else path.stem
-    )
+    if (form := form_of(source)) == "built-in":
+        return _builtin_name(str(source))
+    path = Path(os.path.expanduser(source))  # noqa: PTH111
+    return path.resolve().name if form == "images" else path.stem
 
 
 def read(source: str | Path, request: Request) -> Dataset:

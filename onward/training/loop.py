@@ -66,17 +66,16 @@ class Loop:
     def run(self, recipe: Callable[[Progress], AbstractContextManager[None]]) -> list[Metrics]:
         """`recipe` gets the progress that the run starts from, and lasts as long as the epochs do."""
         # A resumed run is held against the model as it came, and a new one against its fitted head.
-        as_it_came, found = (
-            Verdict(self._trainer, self._train, self._val) if self._plan.resume else None,
-            None,
-        )
+        new_verdict = partial(Verdict, self._trainer, self._train, self._val)
+        as_it_came = new_verdict() if self._plan.resume else None
+        found = None
         with ExitStack() as stack:
             if self._run:
                 stack.callback(self._run.folder.release)
                 stack.callback(self._run.report.close)
                 self._resume(found := self._run.open(resume=self._plan.resume))
             stack.enter_context(recipe(self._progress))
-            verdict = as_it_came if found and as_it_came else Verdict(self._trainer, self._train, self._val)
+            verdict = as_it_came if found and as_it_came else new_verdict()
             if self._run:
                 stack.enter_context(self._stop.listening())
                 self._save_due = time.monotonic() + self._plan.checkpoint_every

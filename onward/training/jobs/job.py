@@ -19,10 +19,7 @@ from onward.runtime import current_world
 from onward.training.jobs import defaults, summary
 from onward.training.jobs.objective import CROSS_ENTROPY, Objective, warn_unused
 from onward.training.jobs.optimizing import make_optimizer
-from onward.training.jobs.sources import (
-    ModelSource,
-    Reading,
-)
+from onward.training.jobs.sources import ModelSource, Reading
 from onward.training.preparation.card import Card
 from onward.training.preparation.fitting import fitted, has_open_size
 from onward.training.preparation.image_config import Convention

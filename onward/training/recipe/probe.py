@@ -90,14 +90,11 @@ class Prober:
     def _features(self, x: Any) -> Array | None:
         """A short batch is filled up. One of another shape is not worth a compilation."""
         arrays = list(inputs_of(self._trainer.model, x).values())
-        rows = len(arrays[0])
-        if not 0 < rows <= self._shapes[0][0] or [a.shape[1:] for a in arrays] != [
-            s[1:] for s in self._shapes
-        ]:
+        rows, row_shapes = len(arrays[0]), [array.shape[1:] for array in arrays]
+        if not 0 < rows <= self._shapes[0][0] or row_shapes != [shape[1:] for shape in self._shapes]:
             return None
-        (features,) = self._body(
-            [np.resize(a, s) for a, s in zip(arrays, self._shapes, strict=True)]
-        ).values()
+        filled = [np.resize(array, shape) for array, shape in zip(arrays, self._shapes, strict=True)]
+        (features,) = self._body(filled).values()
         return features[:rows]
 
 

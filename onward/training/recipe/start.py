@@ -31,7 +31,11 @@ _WRECKED = 1.5  # times the loss of a constant answer
 
 
 def start(trainer: Trainer, feed: Feed, say: Callable[[str], None]) -> None:
-    batches = draw_batches(feed.samples, _PROBED_ROWS) if isinstance(feed, RowFeed) else _first(trainer, feed)
+    batches = (
+        draw_batches(feed.samples, _PROBED_ROWS)
+        if isinstance(feed, RowFeed)
+        else _first_batches(trainer, feed)
+    )
     first = next(batches, None)
     probe = first and Prober(trainer, first[0]).probe(chain([first], batches))
     # The ranks may have seen other batches, so rank 0 decides.
@@ -45,7 +49,7 @@ def start(trainer: Trainer, feed: Feed, say: Callable[[str], None]) -> None:
         _try_rates(trainer, feed, head["constant_loss"], say)
 
 
-def _first(trainer: Trainer, feed: Feed) -> Iterator[Pair]:
+def _first_batches(trainer: Trainer, feed: Feed) -> Iterator[Pair]:
     rows = 0
     for x, y, _ in feed.epoch():
         if count := count_rows(inputs_of(trainer.model, x)):
@@ -92,10 +96,11 @@ def _take_head(
     return {"scales": scales, "constant_loss": constant_loss(targets, trainer._tracer.loss)}
 
 
-def _try_rates(trainer: Trainer, feed: Feed, guess_loss: float, say: Callable[[str], None]) -> None:
-    """Lowers all rates until a few updates, which are then undone, leave the model better than a guess.
+def _try_rates(trainer: Trainer, feed: Feed, constant: float, say: Callable[[str], None]) -> None:
+    """Lowers all rates until a few updates, which are then undone, no longer wreck the model.
 
-    A head that was fitted to faint features magnifies every change of the body.
+    `constant` is the loss of a constant answer. A head that was fitted to faint features magnifies
+    every change of the body.
     """
     optimizer, snapshot = trainer.optimizer, capture(trainer)
 
@@ -113,7 +118,7 @@ def _try_rates(trainer: Trainer, feed: Feed, guess_loss: float, say: Callable[[s
     def is_safe(slowdown: int) -> bool:
         """The batches may just be hard ones, which a rate of 0 shows."""
         loss = loss_at(1 / slowdown)
-        return loss <= _WRECKED * guess_loss or loss <= _WRECKED * loss_at(0)
+        return loss <= _WRECKED * constant or loss <= _WRECKED * loss_at(0)
 
     if (slowdown := next(filter(is_safe, _SLOWDOWNS[:-1]), _SLOWDOWNS[-1])) > 1:
         scale_rates(trainer._state.slots, 1 / slowdown)
