@@ -25,7 +25,7 @@ def measure(launcher, **job):
 
 
 def on_this_host(ranks):
-    from onward.runtime.launch import find_mpiexec
+    from onward.runtime.distributed.launch import find_mpiexec
 
     return [find_mpiexec(), "-n", str(ranks)]
 

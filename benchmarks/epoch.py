@@ -13,15 +13,15 @@ import time
 from contextlib import suppress
 from unittest.mock import patch
 
-from onward import Trainer
 from onward.cli import main
-from onward.training.run_folder import RunFolder
+from onward.training.checkpoint.run_folder import RunFolder
+from onward.training.step.stepper import Stepper
 
 
 def measure(arguments):
     """(seconds, seconds inside steps) for each epoch but the first."""
     marks, in_steps = [], 0.0
-    step, append = Trainer._train, RunFolder.append_metrics
+    step, append = Stepper.train, RunFolder.append_metrics
 
     def timed_step(*args, **kwargs):
         nonlocal in_steps
@@ -35,7 +35,7 @@ def measure(arguments):
         marks.append((time.perf_counter(), in_steps))
 
     with (
-        patch.object(Trainer, "_train", timed_step),
+        patch.object(Stepper, "train", timed_step),
         patch.object(RunFolder, "append_metrics", mark),
         tempfile.TemporaryDirectory() as folder,
         suppress(SystemExit),

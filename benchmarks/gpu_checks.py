@@ -20,11 +20,12 @@ from benchmarks.gpu import median_seconds, onward_step, torch_step
 from benchmarks.gpu_runner import FAILED, PASSED, RESULT, SKIPPED
 from benchmarks.workloads import WORKLOADS
 from onward import models, nn, optim
+from onward.backends import find_device
 from onward.data import load_dataset
 from onward.ir.ort import onnxruntime
 from onward.ir.types import BFLOAT16, FLOAT16, FLOAT32
-from onward.runtime import Variable, find_device
-from onward.training import loss_scale
+from onward.runtime import Variable
+from onward.training.step import loss_scale
 from tests.kinks import away_from_kinks
 
 # Against the CPU in float32: the error of the loss, of the median weight's update, and of the worst one's.
@@ -110,7 +111,7 @@ def resume(device, precision):
 def failed_capture(device):
     """Lets ONNX Runtime refuse a Concat in the middle of a capture."""
     _need_gpu(device)
-    from onward.runtime.cuda import workarounds
+    from onward.backends.cuda import workarounds
 
     def trained():
         onward.manual_seed(0)
@@ -139,8 +140,8 @@ def nccl(device):
     """A communicator of one rank, which needs no MPI. Its sum is a copy."""
     _need_gpu(device)
     _need("nccl.bindings", "nccl4py")
-    from onward.runtime.cuda import nccl as exchange
-    from onward.runtime.cuda.gpu import Event, gpu_at
+    from onward.backends.cuda import nccl as exchange
+    from onward.backends.cuda.gpu import Event, gpu_at
 
     gpu = gpu_at(find_device(device).index)
     group = exchange._communicator_of(gpu)
@@ -171,7 +172,7 @@ def tests(device, selection):
             if report.when == "call" or not report.passed:
                 outcomes.append(report)
 
-    arguments = ["-q", "--tb=short", "-m", "gpu", "-k", selection, "tests/runtime/cuda/test_on_gpu.py"]
+    arguments = ["-q", "--tb=short", "-m", "gpu", "-k", selection, "tests/backends/cuda/test_on_gpu.py"]
     code = pytest.main(arguments, [Counter()])
     failed = [report.head_line for report in outcomes if report.failed]
     assert code == 0, f"pytest ended with code {code}: {', '.join(failed)}"

@@ -9,14 +9,16 @@ from unittest import mock
 import numpy as np
 
 from onward import ir, passes
+from onward.backends import PORTABLE
+from onward.backends.cpu import Native
+from onward.backends.cpu.compiler import NativeProgram, find_machine
+from onward.backends.cpu.lowerings import recurrence
+from onward.backends.cpu.lowerings.convolution import choice
+from onward.backends.cpu.lowerings.convolution.library import Library
+from onward.backends.cpu.lowerings.matmul import matmul
 from onward.ir import op
 from onward.ir.types import BFLOAT16, FLOAT32
-from onward.passes.native import recurrence
-from onward.passes.native.convolution import choice
-from onward.passes.native.convolution.library import Library
-from onward.passes.native.products import matmul
-from onward.runtime import Program, Segment, Variable
-from onward.runtime.native import find_machine
+from onward.runtime import Segment, Variable
 
 
 def convolution_of(batch, side, channels, filters, size, stride=1, group=1):
@@ -84,8 +86,10 @@ def with_gradients(layer, shapes):
 def program_for(graph, machine):
     rng = np.random.default_rng(0)
     arrays = {name: rng.standard_normal(x.shape, np.float32) / 30 for name, x in graph.inputs.items()}
-    segment = Segment(passes.finish(graph, passes.Target(native=machine)))
-    return Program([segment], {name: Variable.holding(a) for name, a in arrays.items()}, machine.threads)
+    segment = Segment(Native(machine).finish(graph))
+    return NativeProgram(
+        [segment], {name: Variable.holding(a) for name, a in arrays.items()}, machine.threads
+    )
 
 
 def seconds(program):
@@ -112,7 +116,7 @@ def main():
         with only_the_library():
             programs.append(program_for(graph, replace(machine, bfloat16=False)))
         if machine.bfloat16:
-            programs.append(program_for(passes.mix_precision(graph, BFLOAT16, passes.Target()), machine))
+            programs.append(program_for(PORTABLE.mix_precision(graph, BFLOAT16), machine))
         times = np.array([[*map(seconds, programs)] for _ in range(options.rounds)])
         ratios = "".join(f"{ratio:8.2f}" for ratio in np.median(times[:, 1:] / times[:, :1], axis=0))
         print(f"{name:30}{np.median(times[:, 0]) * 1e3:8.2f}{ratios}", flush=True)

@@ -24,4 +24,4 @@ else:
 
 
 if _launched_size() > 1:
-    importlib.import_module("onward.runtime.world").join_early()
+    importlib.import_module("onward.runtime.distributed.world").join_early()

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from onward.runtime.launch import find_mpiexec
+from onward.runtime.distributed.launch import find_mpiexec
 
 ROOT = Path(__file__).resolve().parents[1]
 # Far above what a launch takes: it only keeps a deadlock from hanging the suite.

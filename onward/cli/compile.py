@@ -24,8 +24,8 @@ def compile_step(
     memory: flags.MemoryFlags,
 ) -> None:
     """Write one training step as standard ONNX, so that any runtime can train."""
+    from onward.cli import jobs
     from onward.cli.catalog import open_model
-    from onward.training import jobs
 
     job = jobs.set_up(
         open_model(model, jobs.Tuning(**vars(tuning)), seed),

@@ -21,8 +21,8 @@ def evaluate(
 
     Of the data that it was trained on with --val-split, those are the rows that were held out then.
     """
+    from onward.cli import jobs
     from onward.cli.catalog import open_model
-    from onward.training import jobs
 
     jobs.evaluate(
         open_model(model, jobs.Tuning(weights=weights)),

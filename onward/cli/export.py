@@ -22,8 +22,8 @@ def export(
     tuning: flags.TuningFlags,
 ) -> None:
     """Write a model or a run as an .onnx file, or its weights as safetensors."""
+    from onward.cli import jobs
     from onward.cli.catalog import open_model
-    from onward.training import jobs
 
     jobs.export_model(
         open_model(model, jobs.Tuning(**vars(tuning)), seed), data, jobs.Reading(**vars(reading)), out

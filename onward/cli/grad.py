@@ -25,6 +25,6 @@ def grad(
     ] = None,
 ) -> None:
     """Write a model's gradient, the vector-Jacobian product, as standard ONNX."""
-    from onward.training import jobs
+    from onward.cli import jobs
 
     jobs.write_gradient(model, wrt, of, shape or [], out)

@@ -33,8 +33,8 @@ def predict(
 
     Every row is answered, also of the data that the model was trained on with --val-split.
     """
+    from onward.cli import jobs
     from onward.cli.catalog import open_model
-    from onward.training import jobs
 
     source = open_model(model, jobs.Tuning(weights=weights))
     jobs.predict(

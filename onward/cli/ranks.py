@@ -10,7 +10,7 @@ command_line: ContextVar[list[str]] = ContextVar("command_line")
 
 
 def become_workers(count: int) -> None:
-    from onward.runtime import launch
+    from onward.runtime.distributed import launch
 
     launch.become_workers(count, command_line.get())
 

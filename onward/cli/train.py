@@ -117,8 +117,8 @@ def train(
     if workers is not None:
         become_workers(workers)
 
+    from onward.cli import jobs
     from onward.cli.catalog import open_model
-    from onward.training import jobs
 
     engine = {
         "accumulate": accumulate,

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from onward.data.held_out import Split
-from onward.data.limits import MAX_ROW_BYTES
+from onward.data.readers.limits import MAX_ROW_BYTES
 from onward.data.samples import Samples
 from onward.data.schema import Schema
 from onward.data.text import Vocabulary

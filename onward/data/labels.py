@@ -9,9 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
-from onward.data.arrays import MAX_CLASSES
-from onward.data.files import listed, warn
-from onward.data.limits import MAX_NAMED_CLASSES
+from onward.data.readers.arrays import MAX_CLASSES
+from onward.data.readers.files import listed, warn
+from onward.data.readers.limits import MAX_NAMED_CLASSES
 from onward.data.request import Request
 from onward.data.samples import Array
 from onward.errors import DataError

@@ -7,11 +7,11 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import cast
 
-from onward.data.arrays import IGNORED_LABEL, Targets
 from onward.data.builtin import DATASETS, load_builtin
 from onward.data.dataset import DataInfo, Dataset
-from onward.data.files import IMAGE_SUFFIXES, warn
-from onward.data.npz import load_arrays
+from onward.data.readers.arrays import IGNORED_LABEL, Targets
+from onward.data.readers.files import IMAGE_SUFFIXES, warn
+from onward.data.readers.npz import load_arrays
 from onward.data.request import Form, Request
 from onward.data.text import Vocabulary
 from onward.data.unused import warn_unused
@@ -139,18 +139,20 @@ def read(source: str | Path, request: Request) -> Dataset:
     warn_unused(source, form, data, request)
     # A split that was copied from `like` would not hold for a run on these rows.
     info = replace(data.info, split=None)
-    return replace(data, train=data.train._marked(info), val=data.val and data.val._marked(info), info=info)
+    return replace(
+        data, train=data.train.with_info(info), val=data.val and data.val.with_info(info), info=info
+    )
 
 
 def _read_form(source: str | Path, form: Form, request: Request) -> Dataset:
     # Arrow and Pillow are slow to import, so only the data that needs them does.
     path = Path(os.path.expanduser(source))  # noqa: PTH111
     if form == "table":
-        from onward.data.tables import load_table
+        from onward.data.readers.tables import load_table
 
         return load_table(path, request)
     if form == "images":
-        from onward.data.folders import load_images
+        from onward.data.readers.folders import load_images
 
         return load_images(path, request)
     if form == "arrays":

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from onward.data.augment import epoch_entropy
-from onward.data.overlap import overlapped
+from onward.data.prefetch import overlapped
 from onward.data.samples import Batch, Samples
 from onward.errors import DataError
 

@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from onward.data.arrays import IGNORED_LABEL, Targets
 from onward.data.dataset import DataInfo
+from onward.data.readers.arrays import IGNORED_LABEL, Targets
 from onward.data.text import Vocabulary
 from onward.data.tokenizer import DEFAULT_LENGTH, Encoder, Tokenizer
 

@@ -81,7 +81,7 @@ class Samples:
         self._pixels = frozenset(pixels)
         self._augmentation = augmentation
         self._conversions: tuple[Conversion, ...] = ()
-        self._read_as: DataInfo | None = None  # while the rows are as a reader gave them
+        self.read_as: DataInfo | None = None  # while the rows are as a reader gave them
         self._target = None if target is None else checked_rows(target, "The target", text=raw)
 
         lengths = {repr(name): len(rows) for name, rows in self._inputs.items()}
@@ -95,6 +95,10 @@ class Samples:
 
     def __len__(self) -> int:
         return len(next(iter(self._inputs.values())) if self._kept is None else self._kept)
+
+    @property
+    def input_names(self) -> list[str]:
+        return list(self._inputs)
 
     @property
     def target(self) -> Array | None:
@@ -118,27 +122,27 @@ class Samples:
         """The first ``n`` rows, or all of them if there are fewer."""
         if n < 1:
             raise DataError(f"Cannot keep the first {n} rows of the data. Ask for at least 1.")
-        return self._subset(slice(n))
+        return self.subset(slice(n))
 
-    def _subset(self, rows: slice | Array) -> "Samples":
+    def subset(self, rows: slice | Array) -> "Samples":
         subset = copy.copy(self)
         subset._kept = (np.arange(len(self)) if self._kept is None else self._kept)[rows]
         subset._target = None if self._target is None else self._target[rows]
         return subset
 
-    def _relabelled(self, target: Array) -> "Samples":
+    def with_target(self, target: Array) -> "Samples":
         relabelled = copy.copy(self)
         relabelled._target = target
         return relabelled
 
-    def _marked(self, read_as: "DataInfo | None") -> "Samples":
+    def with_info(self, read_as: "DataInfo | None") -> "Samples":
         marked = copy.copy(self)
-        marked._read_as = read_as
+        marked.read_as = read_as
         return marked
 
-    def _converted(self, convert: Conversion) -> "Samples":
+    def map_inputs(self, convert: Conversion) -> "Samples":
         """The same rows, with the inputs of each batch passed through ``convert`` last."""
-        converted = self._marked(None)
+        converted = self.with_info(None)
         converted._conversions = (*self._conversions, convert)
         return converted
 

@@ -15,8 +15,8 @@ from typing import IO, TextIO
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.data.files import opened, warn
-from onward.data.limits import MAX_LINE_LENGTH, MAX_TOKENS
+from onward.data.readers.files import opened, warn
+from onward.data.readers.limits import MAX_LINE_LENGTH, MAX_TOKENS
 from onward.errors import DataError
 
 PADDING, UNKNOWN, FIRST_WORD = 0, 1, 2

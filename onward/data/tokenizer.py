@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from onward.data.files import opened
-from onward.data.limits import MAX_TOKENIZER_BYTES
+from onward.data.readers.files import opened
+from onward.data.readers.limits import MAX_TOKENIZER_BYTES
+from onward.data.readers.spool import Spool
 from onward.data.samples import UNNAMED_INPUT, Array, LazyRows
-from onward.data.spool import Spool
 from onward.data.text import Vocabulary, check_length, decode_text
 from onward.errors import DataError
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onward.data.dataset import Dataset
-from onward.data.files import warn
+from onward.data.readers.files import warn
 from onward.data.request import Form, Request
 from onward.data.schema import Schema
 
 if TYPE_CHECKING:  # Arrow is slow to import
-    from onward.data.tables.table import Table
+    from onward.data.readers.tables.table import Table
 
 _FOR_TABLES = ("text", "drop", "categorical", "fill_missing", "standardize", "decimal")
 

@@ -8,13 +8,14 @@ from weakref import WeakKeyDictionary
 
 import onnx_ir
 
-from onward import passes
+from onward.backends import STANDARD
 from onward.errors import OnwardError, OnwardWarning
 from onward.frontend.batch_axis import NotUniformError, with_dynamic_batch
-from onward.frontend.imported.saving import write_model
-from onward.frontend.inputs import InputTypes, call_traced, inputs_of, last_seen, tensors_in, types_of
-from onward.frontend.nn.module import Module
-from onward.frontend.trace import NeedsDataError, Trace, unused_name
+from onward.frontend.imported.files.saving import write_model
+from onward.frontend.inputs import InputTypes, call_traced, inputs_of, last_seen, types_of
+from onward.frontend.jit.outputs import tensors_in
+from onward.frontend.nn.module import Module, as_file, state_names
+from onward.frontend.trace import EXPORTING, NeedsDataError, Trace, unused_name
 from onward.ir import Graph, TensorType, to_model
 from onward.runtime import exclusive, explaining_out_of_memory
 
@@ -39,7 +40,7 @@ def export(
     with exclusive(), explaining_out_of_memory():  # so that all weights are those of one step
         if model in before_export and not before_export[model]():
             return
-        written = model._as_file() or _traced(model, example)
+        written = as_file(model) or _traced(model, example)
         written.metadata_props.update(metadata or {})
         write_model(written, path)
 
@@ -73,11 +74,9 @@ def _resized(types: InputTypes, rows: int) -> InputTypes:
 
 
 def _trace(model: Module, types: InputTypes) -> onnx_ir.Model:
-    with Trace(exporting=True).active() as trace:
+    with Trace(EXPORTING).active() as trace:
         tensors = tensors_in(call_traced(model, types, trace))
         outputs = {unused_name(name, trace.feeds): tensor.value for name, tensor in tensors.items()}
     taken = {*trace.feeds, *outputs}
-    names = {
-        trace.reads[s]: unused_name(n, taken) for s, n in model._state_names().items() if s in trace.reads
-    }
-    return to_model(passes.expand_own_ops(Graph(trace.feeds, outputs), passes.STANDARD), names)
+    names = {trace.reads[s]: unused_name(n, taken) for s, n in state_names(model).items() if s in trace.reads}
+    return to_model(STANDARD.expand_own_ops(Graph(trace.feeds, outputs)), names)

@@ -8,14 +8,15 @@ import onnx
 import onnx_ir
 from onnx_ir.passes.common import InlinePass
 
+from onward.backends import STANDARD
 from onward.errors import OnwardError, ShapeError, UnsupportedError
-from onward.frontend.imported.files import Source, read_model
+from onward.frontend.imported.files.reading import Source, read_model
 from onward.ir import Graph, Shape, TensorType, Value, full, placeholder, to_proto
 from onward.ir.garbage import collecting_rarely
 from onward.ir.reading import Reader
 from onward.ir.writing import require_standard
-from onward.passes import STANDARD, finish, gradients, prepare
-from onward.passes.kernels import fall_back_to_float32
+from onward.passes import gradients, prepare
+from onward.passes.float32_fallback import fall_back_to_float32
 from onward.runtime import exclusively, explaining_out_of_memory
 
 __all__ = ["grad"]
@@ -63,7 +64,7 @@ def grad(
         outputs = {name: output for name, output in outputs.items() if output.is_float}
     forward = Graph({name: values[value] for name, value in (inputs | sources).items()}, outputs)
 
-    backward = fall_back_to_float32(finish(_product(forward, list(sources)), STANDARD))
+    backward = fall_back_to_float32(STANDARD.finish(_product(forward, list(sources))))
     proto = _with_weights(backward, weights)
     require_standard((entry.domain for entry in proto.opset_import), "The gradient")
     return proto

@@ -1,19 +1,15 @@
-"""What goes into a model and what comes out, between Python's structures and a graph's names."""
-
-from __future__ import annotations
+"""What goes into a model, from Python's structures to a graph's feeds."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from onward.errors import DataError
+from onward.frontend.nn.module import Module, host_inputs, input_names
 from onward.frontend.tensor import Tensor
 from onward.frontend.trace import Trace
 from onward.ir import Array, TensorType, type_of
-
-if TYPE_CHECKING:
-    from onward.frontend.nn.module import Module
 
 # An input's key is its position or its name.
 Inputs = dict[int | str, Array]
@@ -26,11 +22,11 @@ last_seen: WeakKeyDictionary[Module, InputTypes] = WeakKeyDictionary()
 def inputs_of(model: Module, x: Any) -> Inputs:
     """`x` is an array, a tuple of arrays, or a dict of arrays by input name."""
     if isinstance(x, tuple):
-        return model._host_inputs(dict(enumerate(x)))
+        return host_inputs(model, dict(enumerate(x)))
     if isinstance(x, Mapping):
         # Data sets call their only input "x", whatever the model calls it.
-        return model._host_inputs({0: x["x"]} if x.keys() == {"x"} else x)
-    return model._host_inputs({0: x})
+        return host_inputs(model, {0: x["x"]} if x.keys() == {"x"} else x)
+    return host_inputs(model, {0: x})
 
 
 def count_rows(inputs: Inputs) -> int:
@@ -44,7 +40,7 @@ def types_of(inputs: Inputs) -> InputTypes:
 
 def call_traced(model: Module, types: InputTypes, trace: Trace) -> Any:
     """Runs `forward` on new feeds of the active trace, which come in the order of `types`."""
-    names = model._input_names()
+    names = input_names(model)
     args, kwargs = [], {}
     for key, type_ in types.items():
         if type_.dtype.kind in "OUSMmc":
@@ -62,24 +58,3 @@ def call_traced(model: Module, types: InputTypes, trace: Trace) -> Any:
     if not trace.exporting:
         last_seen[model] = types
     return output
-
-
-def map_tensors(function: Callable[[str, Tensor], Any], output: Any, name: str = "output") -> Any:
-    """Replaces each tensor in nested tuples, lists and dicts. `function` also gets a name for it."""
-    if isinstance(output, Tensor):
-        return function(name, output)
-    if isinstance(output, Mapping):
-        prefix = "" if name == "output" else f"{name}."
-        return {key: map_tensors(function, item, f"{prefix}{key}") for key, item in output.items()}
-    if isinstance(output, tuple | list):
-        # The outputs of an imported model have names of their own.
-        own = getattr(type(output), "_names", None) if name == "output" else None
-        items = [map_tensors(function, x, own[i] if own else f"{name}_{i}") for i, x in enumerate(output)]
-        return type(output)(*items) if hasattr(output, "_fields") else type(output)(items)
-    return output
-
-
-def tensors_in(output: Any) -> dict[str, Tensor]:
-    found: dict[str, Tensor] = {}
-    map_tensors(found.setdefault, output)
-    return found

@@ -41,18 +41,25 @@ class NeedsDataError(OnwardError):
     """A `forward` looked at a tensor that has no elements yet."""
 
 
+class Mode(NamedTuple):
+    """What a trace is for."""
+
+    training: bool = False
+    exporting: bool = False  # all state is then literal
+    across_ranks: bool = False
+    idle: bool = False  # this rank has no rows, and traces on stand-ins
+    sync_batchnorm: bool = False
+
+
+INFERENCE, TRAINING, EXPORTING = Mode(), Mode(training=True), Mode(exporting=True)
+
+
 class Trace:
     eager = False
-    # Across ranks: whether this one has no rows and traces on stand-ins, and whether BatchNorm sees all rows.
-    idle = sync_batchnorm = False
 
-    def __init__(
-        self, *, training: bool = False, exporting: bool = False, across_ranks: bool = False
-    ) -> None:
-        """While `exporting`, all state is literal; otherwise frozen state alone."""
-        self.training = training
-        self.exporting = exporting
-        self.across_ranks = across_ranks
+    def __init__(self, mode: Mode = INFERENCE) -> None:
+        self.training, self.exporting, self.across_ranks, self.idle, self.sync_batchnorm = mode
+        self.is_prepared = False  # whether the passes that precede autodiff have run
         self.feeds: dict[str, Value] = {}
         self.checks: list[tuple[str, Check]] = []
         self.reads: dict[State, Value] = {}

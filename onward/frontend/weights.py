@@ -8,8 +8,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
 
 from onward.errors import ModelError
-from onward.frontend.imported.saving import writing
-from onward.frontend.nn.module import Module, listed
+from onward.frontend.imported.files.saving import writing
+from onward.frontend.nn.module import Module, listed, named_state, saved_state
 from onward.ir import Array
 
 __all__ = ["load_weights", "save_weights"]
@@ -41,7 +41,7 @@ def load_weights(model: Module, path: str | os.PathLike[str], *, strict: bool = 
     if manifest is not None:
         _load_trained(model, _weights_of_step(manifest, arrays, path), path)
         return
-    own = dict(model._saved())
+    own = dict(saved_state(model))
     # PyTorch counts a BatchNorm's batches, which a model file does not keep.
     wanted = {k: a for k, a in arrays.items() if k in own or not k.endswith("num_batches_tracked")}
     model.load_state_dict(wanted, strict=strict)
@@ -61,7 +61,7 @@ def _weights_of_step(manifest: str, state: dict[str, Array], path: object) -> di
 
 def _load_trained(model: Module, arrays: dict[str, Array], path: object) -> None:
     """A step holds only what it changes, and LoRA's factors in place of the merged weights."""
-    own = dict(model._named_state())
+    own = dict(named_state(model))
     if unfit := [name for name, array in arrays.items() if name not in own or own[name].shape != array.shape]:
         raise ModelError(
             f"The model has no place for {listed(unfit)} of {path}. Build it as it was when the step was "

@@ -1,31 +1,43 @@
-"""Passes: graph in, graph out. Internal."""
+"""Passes: graph in, graph out, for any backend. Internal."""
 
 from onward.passes.autodiff import gradients
 from onward.passes.cutting import cut
-from onward.passes.dumping import dumping_passes
+from onward.passes.dumping import dumped, dumping_passes
+from onward.passes.float32_fallback import fall_back_to_float32
 from onward.passes.frozen import split_frozen
-from onward.passes.lowering import STANDARD, Target, expand_own_ops
-from onward.passes.native import fuse_attention
-from onward.passes.pipeline import LEAN, MemoryPlan, finish, prepare
-from onward.passes.precision import has_low_precision, mix_precision, widen_without_kernel
+from onward.passes.fusion.gemm import fuse_gemms
+from onward.passes.layout import sink_transposes
+from onward.passes.long_sums import split_long_sums
+from onward.passes.lowering import expand_own_ops, lower
+from onward.passes.pipeline import LEAN, MemoryPlan, prepare
+from onward.passes.precision import mix_precision, round_operands, widen_without_kernel
 from onward.passes.rank_order import describe_collectives, order_collectives
+from onward.passes.recompute import drop_marks, recompute
+from onward.passes.schedule import schedule
+from onward.passes.simplify import simplify
 
 __all__ = [
     "LEAN",
-    "STANDARD",
     "MemoryPlan",
-    "Target",
     "cut",
     "describe_collectives",
+    "drop_marks",
+    "dumped",
     "dumping_passes",
     "expand_own_ops",
-    "finish",
-    "fuse_attention",
+    "fall_back_to_float32",
+    "fuse_gemms",
     "gradients",
-    "has_low_precision",
+    "lower",
     "mix_precision",
     "order_collectives",
     "prepare",
+    "recompute",
+    "round_operands",
+    "schedule",
+    "simplify",
+    "sink_transposes",
     "split_frozen",
+    "split_long_sums",
     "widen_without_kernel",
 ]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from onward.ir import DType, TensorType, Value, op
-from onward.ir.collectives import bucket_sum, sparse_sum
+from onward.ir.ops.collectives import bucket_sum, sparse_sum
 from onward.ir.types import FLOAT32, FLOAT64
 
 # With more buckets, less is left to send after the backward pass, but each one costs a cut and a message.

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 from onward.ir import Graph, Node, Value, ancestors, emit, placeholder
-from onward.ir.collectives import SUM, Collective, is_collective
 from onward.ir.graph import NEXT
+from onward.ir.ops.collectives import SUM, Collective, is_collective
 from onward.ir.schema import RESHAPES
 from onward.ir.types import UNKNOWN
 from onward.passes.rank_order import KEPT

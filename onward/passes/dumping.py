@@ -11,7 +11,7 @@ import numpy as np
 
 from onward.errors import OnwardError
 from onward.ir import Graph, Node, Value, emit, placeholder, to_proto
-from onward.ir.native import kernel_of
+from onward.ir.ops.kernel import kernel_of
 from onward.ir.schema import schema_of
 
 _MOST_LITERAL_BYTES = 1 << 12  # a larger one is shown as an input

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from onward.ir import Graph, Node, Value, placeholder, replay
-from onward.ir.collectives import is_collective
-from onward.ir.recurrent import FORWARD
+from onward.ir.ops.collectives import is_collective
+from onward.ir.ops.recurrent import FORWARD
 
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", FORWARD)
 # Below this many frozen weights, a second call into the runtime costs more than it saves.

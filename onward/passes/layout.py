@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from onward.ir import Graph, Node, Shape, Value, constant, emit, ints_of, inverse_permutation, op
-from onward.ir.own_ops import AGAIN
+from onward.ir.ops.gradients import AGAIN
 from onward.ir.schema import ELEMENTWISE, REDUCTIONS, RESHAPES
 
 _Result = Value | Sequence[Value] | None

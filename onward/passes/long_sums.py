@@ -6,9 +6,8 @@ from functools import partial, reduce
 from itertools import groupby
 
 from onward.ir import Graph, Node, Value, ints_of, op
+from onward.ir.ops.reductions import is_regular, reduced_axes
 from onward.ir.types import FLOAT16, FLOAT32, FLOAT64
-from onward.passes.lowering import Target
-from onward.passes.native.loops.expansion import is_regular, reduced_axes
 
 # The most terms of one running total. Along the last axis, each of a vector's lanes has its own.
 _LONGEST, _BLOCK, _LANES = 4096, 128, 8
@@ -36,7 +35,7 @@ _REDUCTIONS: dict[str, Callable[[Value, _Sum, Sequence[int]], Value]] = {
 _IN_NATIVE_LOOPS = ("ReduceSum", "ReduceMean", "ReduceSumSquare")
 
 
-def split_long_sums(graph: Graph, target: Target) -> Graph:
+def split_long_sums(graph: Graph, *, fuses_loops: bool = False) -> Graph:
     """Before: lowered, with its layouts settled. A graph of ordinary sizes stays as it is."""
 
     def split(node: Node, inputs: list[Value | None]) -> Value | Sequence[Value] | None:
@@ -44,19 +43,19 @@ def split_long_sums(graph: Graph, target: Target) -> Graph:
             return None
         if not node.outputs[0].is_float or node.outputs[0].dtype == FLOAT64:
             return None
-        results = _SPLITS[node.op](target, node, *inputs)
+        results = _SPLITS[node.op](fuses_loops, node, *inputs)
         pairs = zip(results or (), node.outputs, strict=False)
         return [new.reshape(old.shape).astype(old.dtype) for new, old in pairs] or None
 
-    return graph.rewrite(split).map_bodies(partial(split_long_sums, target=target))
+    return graph.rewrite(split).map_bodies(partial(split_long_sums, fuses_loops=fuses_loops))
 
 
-def _reduction(target: Target, node: Node, x: Value, *_: Value | None) -> list[Value] | None:
+def _reduction(fuses_loops: bool, node: Node, x: Value, *_: Value | None) -> list[Value] | None:
     axes = reduced_axes(node)
     if axes is None:
         return None
     runs = _runs(x, axes)
-    if target.native and x.dtype != FLOAT16 and node.op in _IN_NATIVE_LOOPS:
+    if fuses_loops and x.dtype != FLOAT16 and node.op in _IN_NATIVE_LOOPS:
         is_long = any(is_summed and size > _LONGEST_IN_PARTS for is_summed, size in runs[1:-1])
     else:
         along = runs.pop()[1] if runs and runs[-1][0] else 1
@@ -67,7 +66,7 @@ def _reduction(target: Target, node: Node, x: Value, *_: Value | None) -> list[V
     return [_REDUCTIONS[node.op](x.astype(FLOAT32), partial(_blocked_sum, axes=axes), axes)]
 
 
-def _softmax(target: Target, node: Node, x: Value) -> list[Value] | None:
+def _softmax(fuses_loops: bool, node: Node, x: Value) -> list[Value] | None:
     axis = node.attrs["axis"] % x.ndim
     if x.shape[axis] <= _LONGEST_NORMALIZED:
         return None
@@ -78,7 +77,7 @@ def _softmax(target: Target, node: Node, x: Value) -> list[Value] | None:
 
 
 def _layer_norm(
-    target: Target, node: Node, x: Value, scale: Value, bias: Value | None = None
+    fuses_loops: bool, node: Node, x: Value, scale: Value, bias: Value | None = None
 ) -> list[Value] | None:
     axes = range(node.attrs["axis"] % x.ndim, x.ndim)
     if (count := math.prod(x.shape[axes.start :])) <= _LONGEST_NORMALIZED:
@@ -90,20 +89,20 @@ def _layer_norm(
     return [y if bias is None else y + bias.astype(FLOAT32), mean, inverse]
 
 
-def _running_sum(target: Target, node: Node, x: Value, axis: Value) -> list[Value] | None:
+def _running_sum(fuses_loops: bool, node: Node, x: Value, axis: Value) -> list[Value] | None:
     if not axis.static or x.shape[ints_of(axis)[0]] <= _LONGEST:
         return None
     return [op.CumSum(x.astype(FLOAT64), axis, **node.attrs)]
 
 
-def _product(target: Target, node: Node, a: Value, b: Value, c: Value | None = None) -> list[Value] | None:
+def _product(fuses_loops: bool, node: Node, a: Value, b: Value, c: Value | None = None) -> list[Value] | None:
     """One that sums over rows, as for a weight's gradient. ORT has partial totals unless `a` is a vector."""
     attrs, is_vector = node.attrs, node.outputs[0].shape[0] == 1
     if attrs["transB"] or not (attrs["transA"] or is_vector) or a.dtype != FLOAT32:
         return None
     terms = b.shape[0]
     longest, block = _LONGEST_PRODUCT, _LONGEST
-    if is_vector and not target.native:
+    if is_vector and not fuses_loops:
         longest, block = _LONGEST_IN_PARTS, _BLOCK
     if terms <= longest:
         return None

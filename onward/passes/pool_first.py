@@ -1,7 +1,7 @@
 """Moves max-pooling ahead of the increasing functions before it, which then see fewer elements."""
 
 from onward.ir import Graph, Node, Value, op, replay, scope
-from onward.ir.normalization import per_channel
+from onward.ir.ops.normalization import per_channel
 
 
 def pool_first(graph: Graph) -> Graph:

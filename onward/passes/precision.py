@@ -4,18 +4,17 @@ The pass runs on the forward and backward pass together, before the optimizer jo
 and outputs stay float32, so the weights do.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from onward.ir import DType, Graph, Node, TensorType, Value, array_of, emit
-from onward.ir.normalization import BATCH_NORM, BATCH_NORM_GRADIENT, LAYER_NORM, LAYER_NORM_GRADIENT
-from onward.ir.recurrent import BACKWARD, FORWARD
+from onward.ir.ops.normalization import BATCH_NORM, BATCH_NORM_GRADIENT, LAYER_NORM, LAYER_NORM_GRADIENT
+from onward.ir.ops.recurrent import BACKWARD, FORWARD
 from onward.ir.schema import ELEMENTWISE, REDUCTIONS, RESHAPES
 from onward.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32
-from onward.passes.lowering import Target
 
 
 def _ops(names: str) -> frozenset[str]:
@@ -24,7 +23,7 @@ def _ops(names: str) -> frozenset[str]:
 
 _CONVOLUTIONS = _ops("Conv ConvTranspose onward.ConvInputGradient onward.ConvWeightGradient")
 _BATCH_NORMS = frozenset({BATCH_NORM, BATCH_NORM_GRADIENT})
-_MOVES = RESHAPES | _ops("Concat Expand Gather GatherElements Identity Slice Split Transpose")
+MOVES = RESHAPES | _ops("Concat Expand Gather GatherElements Identity Slice Split Transpose")
 _NORMAL_RANGE = {FLOAT16: (2.0**-14, 65504.0), BFLOAT16: (2.0**-126, 2.0**127)}
 
 # Products: fast in low precision, and the hardware adds them up in float32.
@@ -39,28 +38,21 @@ FLOAT32_OPS = (
 # Exact or harmless in either, so they take what arrives and save the casts.
 FOLLOWING_OPS = (
     (ELEMENTWISE - FLOAT32_OPS)
-    | _MOVES
+    | MOVES
     | _BATCH_NORMS
     | _ops("MaxPool Pad Tile onward.MaxPoolGradient onward.StopGradient onward.ScaleGradient")
 )
-# At the IR's opset. For float16, the CUDA provider has the kernels that it has for float32.
-_CUDA_BFLOAT16_KERNELS = _MOVES | _ops(
-    "Add Cast Div Erf Exp Gemm MatMul Max Min Mul Neg ReduceSum Relu Sub com.microsoft.FusedMatMul"
-)
 
 
-def has_low_precision(target: Target) -> bool:
-    """Without it, the operands of products are rounded and all work is done in float32."""
-    return target.device == "cuda"
-
-
-def mix_precision(graph: Graph, low: DType, target: Target) -> Graph:
+def mix_precision(graph: Graph, low: DType, bfloat16_kernels: Container[str]) -> Graph:
     """Before: a forward and backward pass in float32, not yet lowered. After: the same interface."""
-    if has_low_precision(target):
-        graph = _Mixer(low).mix(graph)
-    else:
-        graph = graph.rewrite(partial(_round_operands, low))
-    return graph.map_bodies(lambda body: mix_precision(body, low, target))
+    mixed = _Mixer(low, bfloat16_kernels).mix(graph)
+    return mixed.map_bodies(lambda body: mix_precision(body, low, bfloat16_kernels))
+
+
+def round_operands(graph: Graph, low: DType) -> Graph:
+    """For a backend without 16-bit kernels: matmuls see rounded operands, and work in float32."""
+    return graph.rewrite(partial(_round_operands, low)).map_bodies(partial(round_operands, low=low))
 
 
 def _round_operands(low: DType, node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
@@ -88,8 +80,8 @@ def _rounded(x: Value, low: DType) -> Value:
 class _Mixer:
     """Casts every result back to float32. The next op reaches past that cast, which then is dead code."""
 
-    def __init__(self, low: DType) -> None:
-        self.low = low
+    def __init__(self, low: DType, bfloat16_kernels: Container[str]) -> None:
+        self.low, self.bfloat16_kernels = low, bfloat16_kernels
         # A BatchNorm without a ReLU ends in float32, and leaves its result so if a reader wants that.
         self.unrounded: set[Node] = set()
         self.results: dict[Node, Value] = {}
@@ -121,7 +113,7 @@ class _Mixer:
         return _narrowest(x).dtype == self.low
 
     def _follows(self, node: Node, operands: list[Value]) -> bool:
-        if self.low == BFLOAT16 and node.op not in _CUDA_BFLOAT16_KERNELS | {"onward.StopGradient"}:
+        if self.low == BFLOAT16 and node.op not in self.bfloat16_kernels and node.op != "onward.StopGradient":
             return False
         if node.op == "Mul" and operands[0] is operands[1]:  # a square is a Pow
             return False
@@ -174,15 +166,13 @@ def _computed_in(new: DType, old: DType, node: Node, inputs: list[Value | None])
     return [result.astype(y.dtype) for result, y in zip(outputs, node.outputs, strict=True)]
 
 
-def widen_without_kernel(graph: Graph, target: Target) -> Graph:
-    """Before: standard ops. After: on CUDA, those that have no bfloat16 kernel compute in float32."""
+def widen_without_kernel(graph: Graph, bfloat16_kernels: Container[str]) -> Graph:
+    """Before: standard ops. After: those that have no bfloat16 kernel compute in float32."""
 
     def widen(node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
-        runs = node.op in _CUDA_BFLOAT16_KERNELS or "captured" in node.attrs
+        runs = node.op in bfloat16_kernels or "captured" in node.attrs
         if runs or all(x.dtype != BFLOAT16 for x in node.operands):
             return None
         return _computed_in(FLOAT32, BFLOAT16, node, inputs)
 
-    if not has_low_precision(target):
-        return graph
-    return graph.rewrite(widen).map_bodies(partial(widen_without_kernel, target=target))
+    return graph.rewrite(widen).map_bodies(partial(widen_without_kernel, bfloat16_kernels=bfloat16_kernels))

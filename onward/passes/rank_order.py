@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 
 from onward.errors import UnsupportedError
 from onward.ir import Graph, Node, Value, emit, full
-from onward.ir.collectives import CONTRIBUTION, SUM, is_collective
 from onward.ir.graph import NEXT
+from onward.ir.ops.collectives import CONTRIBUTION, SUM, is_collective
 
 # Outputs that keep the collectives alive, as the other ranks wait for them. Passes see them as new state.
 KEPT = f"{NEXT}collective/"

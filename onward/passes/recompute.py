@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from onward.ir import Graph, Node, Value, ancestors, emit, replay, scope
-from onward.ir.collectives import is_collective
 from onward.ir.graph import NEXT
-from onward.ir.normalization import BATCH_NORM, BATCH_NORM_AGAIN, LAYER_NORM
-from onward.ir.own_ops import AGAIN
+from onward.ir.ops.collectives import is_collective
+from onward.ir.ops.gradients import AGAIN
+from onward.ir.ops.normalization import BATCH_NORM, BATCH_NORM_AGAIN, LAYER_NORM
 from onward.ir.schema import ELEMENTWISE, RANDOM, RESHAPES
 
 # A step that keeps less than this is left alone, as speed matters more there.

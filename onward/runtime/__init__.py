@@ -1,11 +1,11 @@
 """Sessions, buffers and devices. Internal."""
 
-from onward.runtime.device import CPU, Device, count_threads, find_device
+from onward.runtime.device import CPU, Device, count_threads
+from onward.runtime.distributed.world import World, current_world
 from onward.runtime.locking import exclusive, exclusively
 from onward.runtime.memory import explaining_out_of_memory
-from onward.runtime.program import Program, Segment, Stage, program_on
+from onward.runtime.program import Program, Segment, Stage
 from onward.runtime.variable import Variable
-from onward.runtime.world import World, current_world
 
 __all__ = [
     "CPU",
@@ -20,6 +20,4 @@ __all__ = [
     "exclusive",
     "exclusively",
     "explaining_out_of_memory",
-    "find_device",
-    "program_on",
 ]

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from onward.ir import Graph, Node, TensorType, Value, constant, emit, op, replay
 from onward.ir.graph import NEXT, views_of
-from onward.ir.native import KERNEL, kernel_of
+from onward.ir.ops.kernel import KERNEL, kernel_of
 from onward.ir.schema import ELEMENTWISE
 from onward.ir.types import INT64
 

@@ -10,18 +10,18 @@ import onnx
 from onward.errors import DataError
 from onward.ir import Array, Graph, TensorType, Value
 from onward.ir.bodies import nested_nodes
-from onward.ir.collectives import Collective
 from onward.ir.graph import NEXT
 from onward.ir.interruptible import run_interruptibly
+from onward.ir.ops.collectives import Collective
 from onward.ir.ort import onnxruntime
 from onward.runtime import locking, scratch
 from onward.runtime.device import CPU, Device
+from onward.runtime.distributed.world import Transfer, current_world
 from onward.runtime.in_place import order_writes_last
 from onward.runtime.memory import as_out_of_memory
 from onward.runtime.scratch import Lifetime, Place
 from onward.runtime.session import session_for
 from onward.runtime.variable import Variable
-from onward.runtime.world import Transfer, current_world
 
 _ERRORS = onnxruntime.capi.onnxruntime_pybind11_state
 RUN_ERRORS = (RuntimeError, _ERRORS.Fail, _ERRORS.InvalidArgument, _ERRORS.RuntimeException)
@@ -49,6 +49,7 @@ class Program:
     ) -> None:
         # A binding holds only addresses, so these also keep the memory alive.
         self.variables = dict(state)
+        self.stages = stages
         self._shared = _shared_places(stages, device)
         self._device, self._threads, self._alone = device, threads, len(stages) == 1
         self._written: list[Variable] = []
@@ -99,11 +100,17 @@ class Program:
         return current_world().transfer(collective, buckets)
 
     def _call(self, graph: Graph, *, optimize: bool, spin: bool) -> Call:
-        session = session_for(graph, self._threads, optimize=optimize, spin=spin and self._alone)
+        session = session_for(
+            graph, self._threads, optimize=optimize, spin=spin and self._alone, link=self._link
+        )
         run = partial(session.run_with_iobinding, self._bind(session, graph))
         if any(node.op == "Loop" for node in nested_nodes(graph)):
             return partial(run_interruptibly, run, onnxruntime.RunOptions())
         return run
+
+    def _link(self, graph: Graph, options: onnxruntime.SessionOptions) -> Graph:
+        """The graph to open. A backend with kernels of its own loads them here, and amends `options`."""
+        return graph
 
     def _address(self, variable: Variable) -> int:
         return variable.host.ctypes.data
@@ -131,16 +138,6 @@ class Program:
             value.shape,
             self._address(variable) + offset,
         )
-
-
-def program_on(
-    device: Device, stages: Sequence[Stage], state: Mapping[str, Variable], threads: int
-) -> Program:
-    if device == CPU:
-        return Program(stages, state, threads)
-    from onward.runtime.cuda.program import GpuProgram
-
-    return GpuProgram(stages, state, threads, device)
 
 
 def failure_reason(error: Exception) -> str:

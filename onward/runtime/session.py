@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from weakref import WeakSet
@@ -14,7 +14,6 @@ from onward.ir import Array, Graph
 from onward.ir.ort import ON_CPU, onnxruntime, open_session, plain_options
 from onward.ir.writing import fill, outline
 from onward.runtime import profiling
-from onward.runtime.native import prepare_session
 
 # Larger literals are handed over beside the model: that saves copies, and protobuf stops at 2 GB.
 _INLINE_BYTES = 1 << 22
@@ -29,6 +28,7 @@ def session_for(
     spin: bool,
     providers: Sequence[object] = ON_CPU,
     entries: Mapping[str, str] | None = None,
+    link: Callable[[Graph, onnxruntime.SessionOptions], Graph] | None = None,
 ) -> onnxruntime.InferenceSession:
     """`optimize` lets ORT rewrite the graph. `spin` keeps its threads awake between runs."""
     _share_one_arena()
@@ -43,7 +43,7 @@ def session_for(
     if not spin:
         options.add_session_config_entry("session.force_spinning_stop", "1")
     profiler = profiling.active.get()
-    model, arrays = outline(prepare_session(graph, options, apart=profiler is not None))
+    model, arrays = outline(link(graph, options) if link else graph)
     large = _place_literals(model, arrays)
     if large:
         options.add_external_initializers(list(large), list(large.values()))

@@ -6,8 +6,8 @@ import numpy as np
 
 from onward.ir import Array
 from onward.runtime import World
-from onward.training.late import score_of
 from onward.training.score import FIELDS, Score
+from onward.training.step.lazy_result import score_of
 
 _MOST_PENDING = 1 << 20
 

@@ -4,75 +4,73 @@ A step overwrites the weights, so the run is replayed from the last snapshot. Th
 compiled once more, with a flag for each tensor and no writes.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from onward.frontend.compiler import Compiled
-from onward.frontend.inputs import count_rows, inputs_of, types_of
-from onward.frontend.trace import NeedsDataError, Trace
-from onward.ir import Value, op, type_of
+from onward.backends import BackendChoice
+from onward.frontend.inputs import count_rows, inputs_of
+from onward.frontend.jit.compiled import Compiled
+from onward.frontend.tensor import Tensor
+from onward.frontend.trace import TRAINING, NeedsDataError, Trace
+from onward.ir import Value, op
 from onward.ir.graph import ancestors
 from onward.ir.types import FLOAT32
+from onward.training.checkpoint.snapshot import Arrays, capture, first_broken, restore
 from onward.training.feeds import Portion
-from onward.training.snapshot import Arrays, capture, first_broken, restore
-from onward.training.step import BatchTypes, packed
+from onward.training.step.batch import HostBatch
+from onward.training.step.stepper import Stepper
+from onward.training.step.tracer import packed
 from onward.training.updates import run_updates
-
-if TYPE_CHECKING:
-    from onward.training.trainer import Trainer
 
 _LOWER_RATE = "Lower the learning rate, clip the gradients, or check the scale of the data."
 
 
-def explain(trainer: Trainer, snapshot: Arrays, updates: int, portions: Iterable[Portion]) -> str:
+def explain(stepper: Stepper, snapshot: Arrays, updates: int, portions: Iterable[Portion]) -> str:
     """`portions` came after `snapshot`. Leaves the trainer as it was before the step that failed."""
-    noticed, world = trainer._updates, trainer._world
-    restore(trainer, snapshot, updates)
-    for group, score in run_updates(trainer, portions):
+    noticed, world = stepper.updates, stepper.world
+    restore(stepper, snapshot, updates)
+    for group, score in run_updates(stepper, portions):
         fine = math.isfinite(score.total)
-        faults = world.share(None if fine and not first_broken(trainer, snapshot) else fine)
+        faults = world.share(None if fine and not first_broken(stepper, snapshot) else fine)
         if any(fault is not None for fault in faults):
-            restore(trainer, snapshot, updates)
-            cause = next((cause for cause in world.share(_find_cause(trainer, group)) if cause), _LOWER_RATE)
+            restore(stepper, snapshot, updates)
+            cause = next((cause for cause in world.share(_find_cause(stepper, group)) if cause), _LOWER_RATE)
             what = "The loss is not finite" if False in faults else "The weights stop being finite"
             return f"{what} at step {updates + 1}. {cause}"
-        snapshot, updates = capture(trainer), trainer._updates
+        snapshot, updates = capture(stepper), stepper.updates
         if updates >= noticed:
             break
     return f"The loss or a weight is not finite at step {noticed}, though not in a replay. {_LOWER_RATE}"
 
 
-def _find_cause(trainer: Trainer, group: list[Portion]) -> str | None:
+def _find_cause(stepper: Stepper, group: list[Portion]) -> str | None:
     causes, row = [], 0
     for x, y, _ in group:
-        rows = trainer._world.share(count_rows(inputs_of(trainer.model, x)))
-        trainer._state.first_row.variable.write(row + sum(rows[: trainer.global_rank]))
+        rows = stepper.world.share(count_rows(inputs_of(stepper.model, x)))
+        stepper.state.first_row.variable.write(row + sum(rows[: stepper.world.global_rank]))
         with suppress(NeedsDataError):  # a `forward` that branches on its data cannot be compiled
-            causes.append(_probe(trainer, x, y) if rows[trainer.global_rank] else None)
+            causes.append(_probe(stepper, x, y) if rows[stepper.world.global_rank] else None)
         row += sum(rows)
-    trainer._state.first_row.variable.write(0)
+    stepper.state.first_row.variable.write(0)
     return next((cause for cause in causes if cause), None)
 
 
-def _probe(trainer: Trainer, x: object, y: np.ndarray | None) -> str | None:
-    inputs, names = inputs_of(trainer.model, x), trainer._state.names()
-    y = None if y is None else trainer.model._host_target(y)
-    with Trace(training=True).active() as trace:
-        types = BatchTypes(types_of(inputs), None if y is None else type_of(y))
-        loss = trainer._tracer.whole(trace, types, accuracy=False)["total"]
+def _probe(stepper: Stepper, x: object, y: np.ndarray | None) -> str | None:
+    batch, names = HostBatch.of(stepper.model, x, y), stepper.state.names()
+    with Trace(TRAINING).active() as trace:
+        loss = stepper.tracer.whole(trace, batch, accuracy=False)["total"]
         results = [loss, *trace.writes.values()]
         used = [*results, *(value for node in ancestors(results) for value in node.operands)]
         watched = [value for value in dict.fromkeys(used) if value.is_float and not value.static]
         flags = packed({str(i): _count_non_finite(value) for i, value in enumerate(watched)})
-    trace.writes = {}
-    run = Compiled(trace, {"non_finite": flags}, names, trainer._device, trainer._threads)
-    (counts,) = run([*inputs.values()] if y is None else [*inputs.values(), y]).values()
+        trace.writes = {}
+        choice = stepper.jit.choice
+        counts = Compiled(
+            trace, Tensor(flags), names, BackendChoice("portable", choice.backend.device, choice.threads)
+        )(batch.arrays)
     broken = {value for value, count in zip(watched, counts, strict=True) if count}
     sources = {value: f"The batch's {name!r}" for name, value in trace.feeds.items()}
     sources |= {value: f"The weight {names.get(state)!r}" for state, value in trace.reads.items()}

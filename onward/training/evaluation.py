@@ -1,11 +1,9 @@
 """Scoring a model on data, in inference mode."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import astuple
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,15 +11,13 @@ from onward.data import Dataset, Samples
 from onward.errors import DataError
 from onward.frontend.inputs import count_rows, inputs_of
 from onward.runtime import exclusive
-from onward.training.agreement import require_same
 from onward.training.confusion import Confusion
+from onward.training.exchange.rank_checks import require_same
 from onward.training.feeds import BatchFeed, Feed, RowFeed, rows_or_batches
-from onward.training.late import score_of
 from onward.training.preparation.stored import rows_to_score
 from onward.training.score import Score
-
-if TYPE_CHECKING:
-    from onward.training.trainer import Trainer
+from onward.training.step.lazy_result import score_of
+from onward.training.step.stepper import Stepper
 
 _INPUT_ELEMENTS = 1 << 17
 _FEWEST_ROWS, _MOST_ROWS = 8, 512
@@ -29,34 +25,33 @@ _FEWEST_ROWS, _MOST_ROWS = 8, 512
 _ELEMENTS_PER_ID = 16
 
 
-def evaluate(trainer: Trainer, data: Any, batch_size: int | None) -> Score:
+def evaluate(stepper: Stepper, data: Any, batch_size: int | None) -> Score:
     if isinstance(data, Dataset):
-        data = rows_to_score(data, trainer.model)
-    feed = feed_for_scoring(trainer, rows_or_batches(data, trainer.model), batch_size)
-    if trainer._ranks:
-        require_same(trainer._world, {"the data": feed.describe(), "the batch size": batch_size})
-    return score_feed(trainer, feed)
+        data = rows_to_score(data, stepper.model)
+    feed = feed_for_scoring(stepper, rows_or_batches(data, stepper.model), batch_size)
+    if stepper.world.world_size > 1:
+        require_same(stepper.world, {"the data": feed.describe(), "the batch size": batch_size})
+    return score_feed(stepper, feed)
 
 
-def feed_for_scoring(trainer: Trainer, data: Samples | Iterable[Any], batch_size: int | None = None) -> Feed:
+def feed_for_scoring(stepper: Stepper, data: Samples | Iterable[Any], batch_size: int | None = None) -> Feed:
     if not isinstance(data, Samples):
-        return BatchFeed(data, trainer._world)
-    rows = inference_batch_size(data, trainer._world.world_size) if batch_size is None else batch_size
-    return RowFeed(data, rows, trainer._world)
+        return BatchFeed(data, stepper.world)
+    rows = inference_batch_size(data, stepper.world.world_size) if batch_size is None else batch_size
+    return RowFeed(data, rows, stepper.world)
 
 
-def score_feed(trainer: Trainer, feed: Feed, confusion: Confusion | None = None) -> Score:
+def score_feed(stepper: Stepper, feed: Feed, confusion: Confusion | None = None) -> Score:
     """The score over all ranks. `confusion` gets this rank's decisions."""
-    if trainer._ranks:
-        trainer._ranks.replicas.align()
+    stepper.exchange.align()
     read = confusion.read if confusion else score_of
     score, batches = Score(), 0
     # All rows see the same weights. A loader runs unlocked, as its own threads may call a model.
     with exclusive() if isinstance(feed, RowFeed) else nullcontext():
         for x, y, _ in feed.epoch():
-            if count_rows(inputs_of(trainer.model, x)):
-                score, batches = score + trainer._score(x, y, read), batches + 1
-    *sums, batches = trainer._world.sum(np.array([*astuple(score), batches], np.float64)).tolist()
+            if count_rows(inputs_of(stepper.model, x)):
+                score, batches = score + stepper.score(x, y, read), batches + 1
+    *sums, batches = stepper.world.sum(np.array([*astuple(score), batches], np.float64)).tolist()
     if not batches:
         raise DataError("Every batch of the data to score is empty. Give at least one row.")
     return Score(*sums)
@@ -72,11 +67,11 @@ def inference_batch_size(samples: Samples, ranks: int = 1) -> int:
     return next((rows for rows in range(most, most // 2, -1) if share % rows == 0), most)
 
 
-def check_fit(trainer: Trainer, samples: Samples, rows: int) -> None:
+def check_fit(stepper: Stepper, samples: Samples, rows: int) -> None:
     """Scores one batch with the extreme labels, so that data that does not fit is refused before training."""
     extremes = [0]
     if samples.target is not None and samples.target.dtype.kind == "i":
         labels = samples.target.reshape(len(samples), -1)
         extremes = [int(labels.max(axis=1).argmax()), int(labels.min(axis=1).argmin())]
     batch = samples.take(np.resize(extremes, rows))
-    trainer._score(batch.inputs, batch.target)
+    stepper.score(batch.inputs, batch.target)

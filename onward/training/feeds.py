@@ -10,7 +10,7 @@ import numpy as np
 
 from onward.data import Batch, Samples, batches
 from onward.errors import DataError, OnwardWarning
-from onward.frontend.nn.module import Module
+from onward.frontend.nn.module import Module, input_names, takes_raw_data
 from onward.frontend.tensor import as_array
 from onward.frontend.tensor.pytorch import is_from_torch
 from onward.ir import Array
@@ -149,7 +149,7 @@ def rows_or_batches(data: Any, model: Module) -> Samples | Iterable[Any]:
         if isinstance(x, tuple):
             x = _by_name(x, model)
         names_classes = y is not None and y.dtype.kind in "OUS" and bool(getattr(model, "classes", None))
-        return Samples(x, y, raw=names_classes or model._takes_raw_data())
+        return Samples(x, y, raw=names_classes or takes_raw_data(model))
     if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise DataError(f"The data is a {type(data).__name__}. Give {_FORMS}. `load_dataset` reads files.")
     if is_from_torch(data) and hasattr(data, "__getitem__") and not isinstance(data, Iterable):
@@ -201,7 +201,7 @@ def _tensors_of(data: Any) -> tuple[Array, ...] | None:
 
 
 def _by_name(arrays: tuple[Array, ...], model: Module) -> dict[str, Array]:
-    names = model._input_names()
+    names = input_names(model)
     if len(arrays) > len(names):
         raise DataError(f"The data has {len(arrays)} inputs, but the model takes {', '.join(names)}.")
     return dict(zip(names, arrays, strict=False))

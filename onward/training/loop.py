@@ -1,7 +1,5 @@
 """The loop over epochs, with its evaluations, checkpoints and reasons to stop."""
 
-from __future__ import annotations
-
 import math
 import time
 import warnings
@@ -9,35 +7,32 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from onward.errors import OnwardError, OnwardWarning
+from onward.training.checkpoint.run import Run
+from onward.training.checkpoint.snapshot import (
+    MODEL,
+    Arrays,
+    capture,
+    first_broken,
+    stored_state,
+)
 from onward.training.confusion import Confusion
 from onward.training.display import Display
 from onward.training.divergence import explain
 from onward.training.evaluation import score_feed
 from onward.training.feeds import Feed
-from onward.training.late import LateScore
 from onward.training.plan import Plan
 from onward.training.progress import Metrics, Progress, best_epoch
-from onward.training.run import Run
 from onward.training.score import Score
 from onward.training.signals import LoaderStopped, StopRequest, stop_for
-from onward.training.snapshot import (
-    MODEL,
-    Arrays,
-    capture,
-    drop_unfinished_update,
-    first_broken,
-    stored_state,
-)
+from onward.training.step.lazy_result import LateScore
+from onward.training.step.stepper import Stepper
 from onward.training.updates import run_updates
 from onward.training.verdict import Verdict
-
-if TYPE_CHECKING:
-    from onward.training.trainer import Trainer
 
 # A failed step is replayed from the last snapshot, so these bound the wait and the batches that are held.
 _SNAPSHOT_SECONDS, _HELD_BYTES = 20, 1 << 26
@@ -48,11 +43,11 @@ class Loop:
     """The ranks decide together when to save and when to stop, from one small sum after each update."""
 
     def __init__(
-        self, trainer: Trainer, train: Feed, val: Feed | None, plan: Plan, run: Run | None, display: Display
+        self, stepper: Stepper, train: Feed, val: Feed | None, plan: Plan, run: Run | None, display: Display
     ) -> None:
-        self._trainer, self._world = trainer, trainer._world
+        self._stepper, self._world = stepper, stepper.world
         self._train, self._val, self._plan, self._run, self._display = train, val, plan, run, display
-        self._progress = Progress(earlier_epochs=trainer._epochs, updates=trainer._updates)
+        self._progress = Progress(earlier_epochs=stepper.epochs, updates=stepper.updates)
         self._monitor = plan.monitored(validated=val is not None)
         self._best: Arrays = {}
         self._stop = StopRequest()
@@ -66,7 +61,7 @@ class Loop:
     def run(self, recipe: Callable[[Progress], AbstractContextManager[None]]) -> list[Metrics]:
         """`recipe` gets the progress that the run starts from, and lasts as long as the epochs do."""
         # A resumed run is held against the model as it came, and a new one against its fitted head.
-        new_verdict = partial(Verdict, self._trainer, self._train, self._val)
+        new_verdict = partial(Verdict, self._stepper, self._train, self._val)
         as_it_came = new_verdict() if self._plan.resume else None
         found = None
         with ExitStack() as stack:
@@ -84,7 +79,7 @@ class Loop:
                 try:
                     self._epoch(verdict)
                 except LoaderStopped:
-                    drop_unfinished_update(self._trainer)
+                    self._stepper.rewind(self._stepper.updates)  # drops the unfinished update
                     self._checkpoint(save=True)
                     self._interrupt()
             self._finish(verdict)
@@ -104,14 +99,14 @@ class Loop:
         progress, confusion = self._progress, Confusion()
         self._clock = time.monotonic()
         with self._display.epoch(len(progress.history) + 1, progress.place):
-            for group, score in run_updates(self._trainer, self._train.epoch(progress.order, progress.place)):
+            for group, score in run_updates(self._stepper, self._train.epoch(progress.order, progress.place)):
                 progress.place, self._example = group[-1].end, group[0].x
                 verdict.see(group[0].y, score)
                 self._after_update(score)
             self._check_finite()
-            self._trainer.flush()  # the ranks' models become one
+            self._stepper.flush()  # the ranks' models become one
             self._display.evaluating()
-            val = score_feed(self._trainer, self._val, confusion) if self._val else None
+            val = score_feed(self._stepper, self._val, confusion) if self._val else None
         self._count_time()
         self._end_epoch(progress.end_epoch(val), confusion)
 
@@ -121,7 +116,7 @@ class Loop:
         wishes = self._stop.signal, now > self._save_due, snapshot_due
         stop, save, snapshot = self._world.sum(np.array(wishes, np.float64)).tolist()
         earlier, progress.score = progress.score, progress.score + score
-        progress.updates = self._trainer._updates
+        progress.updates = self._stepper.updates
         # A GPU is still at this update. Waiting for it would leave it idle until the next batch arrives.
         known = earlier if isinstance(score, LateScore) else progress.score
         if not math.isfinite(known.total):
@@ -163,7 +158,7 @@ class Loop:
 
     def _finish(self, verdict: Verdict) -> None:
         history, monitor = self._progress.history, self._monitor
-        self._trainer._epochs = self._progress.order
+        self._stepper.epochs = self._progress.order
         if len(history) < self._plan.epochs:
             self._display.say(f"Stopped early: {monitor} has not improved since epoch {self._best_epoch()}.")
         self._hand_over()
@@ -177,7 +172,7 @@ class Loop:
     def _hand_over(self) -> None:
         """Leaves the weights that the user asked for in the model, and in the run's folder."""
         if self._plan.keep_best and self._best:
-            for name, state in stored_state(self._trainer._state).items():
+            for name, state in stored_state(self._stepper.state).items():
                 if name in self._best:
                     state.assign(self._best[name])
             self._display.say(f"Keeping the weights of epoch {self._progress.kept_epoch}, the best.")
@@ -197,7 +192,7 @@ class Loop:
 
     def _take_snapshot(self) -> None:
         self._snapshot = {}  # first, so that there are never two
-        self._snapshot, self._snapshot_progress = capture(self._trainer), replace(self._progress)
+        self._snapshot, self._snapshot_progress = capture(self._stepper), replace(self._progress)
         self._snapshot_due = time.monotonic() + _SNAPSHOT_SECONDS
         self._train.forget()
 
@@ -208,14 +203,14 @@ class Loop:
 
     def _check_finite(self) -> None:
         """A finite loss can have a gradient that is not, and such weights must reach no checkpoint."""
-        broken = self._world.share(first_broken(self._trainer, self._snapshot))
+        broken = self._world.share(first_broken(self._stepper, self._snapshot))
         if any(broken) or not math.isfinite(self._progress.score.total):
             self._diverge()
 
     def _diverge(self) -> NoReturn:
         then = self._snapshot_progress
         cause = explain(
-            self._trainer, self._snapshot, then.updates, self._train.again(then.order, then.place)
+            self._stepper, self._snapshot, then.updates, self._train.again(then.order, then.place)
         )
         message = f"Training stopped in epoch {len(then.history) + 1}. {cause}"
         if self._run and self._run.folder.checkpoints.numbered():

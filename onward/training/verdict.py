@@ -1,14 +1,12 @@
 """Says whether a run has failed: its model is no better than a constant answer, or worse than at first."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onward.frontend.imported.pretrained import is_pretrained, moving_statistics
+from onward.frontend.nn.module import host_target
 from onward.frontend.optim import FineTune
 from onward.ir import Array
 from onward.training.baseline import commonest_share, constant_loss
@@ -16,9 +14,7 @@ from onward.training.evaluation import inference_batch_size, score_feed
 from onward.training.feeds import Feed, RowFeed
 from onward.training.progress import Metrics, Progress
 from onward.training.score import Score
-
-if TYPE_CHECKING:
-    from onward.training.trainer import Trainer
+from onward.training.step.stepper import Stepper
 
 _WATCHED_ROWS = 512
 _RECENT_BATCHES = 256
@@ -31,23 +27,23 @@ _LOSS_MARGIN = 0.02
 class Verdict:
     """Scores a fixed draw of rows before and after. The user's own batches are never read a second time."""
 
-    def __init__(self, trainer: Trainer, train: Feed, val: Feed | None) -> None:
-        self._trainer, self._val = trainer, val
+    def __init__(self, stepper: Stepper, train: Feed, val: Feed | None) -> None:
+        self._stepper, self._val = stepper, val
         self._recent: deque[Array] = deque(maxlen=_RECENT_BATCHES)
         self._watched: RowFeed | None = None
         self._start: Score | None = None
-        self._loss = trainer._tracer.loss
+        self._loss = stepper.loss
         # Weights on the classes trade accuracy away on purpose.
         self._is_weighted = any(
             getattr(self._loss, name, None) is not None for name in ("weight", "pos_weight")
         )
-        self._was_pretrained = is_pretrained(trainer.model)
+        self._was_pretrained = is_pretrained(stepper.model)
         if rows := next((feed.samples for feed in (val, train) if isinstance(feed, RowFeed)), None):
-            size = inference_batch_size(rows, trainer.world_size)
-            count = math.ceil(_WATCHED_ROWS / (step := size * trainer.world_size)) * step
+            size = inference_batch_size(rows, stepper.world.world_size)
+            count = math.ceil(_WATCHED_ROWS / (step := size * stepper.world.world_size)) * step
             drawn = np.sort(np.random.default_rng(0).permutation(len(rows))[:count])
-            self._watched = RowFeed(rows._subset(drawn), size, trainer._world)
-            self._start = score_feed(trainer, self._watched)
+            self._watched = RowFeed(rows.subset(drawn), size, stepper.world)
+            self._start = score_feed(stepper, self._watched)
 
     def see(self, target: Array | None, score: Score) -> None:
         """After each update, with the target of one of its batches."""
@@ -60,7 +56,7 @@ class Verdict:
         """For the weights that the model holds now, which are those of `epoch`."""
         if self._start is None:
             return None
-        end = score_feed(self._trainer, self._watched) if self._watched else None
+        end = score_feed(self._stepper, self._watched) if self._watched else None
         now = (end.loss, end.accuracy) if end else (epoch["train_loss"], epoch["train_accuracy"])
         final = (epoch["val_loss"], epoch["val_accuracy"]) if self._val else now
         targets = self._targets()
@@ -76,9 +72,9 @@ class Verdict:
         """Those of the rows that are judged, or else of rows like them."""
         feed = self._val if isinstance(self._val, RowFeed) else self._watched
         if feed is None and len({target.shape[1:] for target in self._recent}) == 1:
-            return self._trainer.model._host_target(np.concatenate([np.atleast_1d(y) for y in self._recent]))
+            return host_target(self._stepper.model, np.concatenate([np.atleast_1d(y) for y in self._recent]))
         target = feed and feed.samples.target
-        return None if target is None else self._trainer.model._host_target(target)
+        return None if target is None else host_target(self._stepper.model, target)
 
     def _no_better(self, targets: Array | None, loss: float, accuracy: float | None) -> str | None:
         if targets is None or targets.size < _FEWEST_TARGETS:
@@ -100,8 +96,8 @@ class Verdict:
 
     def _cause(self, progress: Progress, *, learned: bool) -> str:
         """`learned` says whether the training steps beat a constant answer."""
-        model, losses = self._trainer.model, [epoch["train_loss"] for epoch in progress.history]
-        if self._was_pretrained and not isinstance(self._trainer.optimizer, FineTune):
+        model, losses = self._stepper.model, [epoch["train_loss"] for epoch in progress.history]
+        if self._was_pretrained and not isinstance(self._stepper.optimizer, FineTune):
             return (
                 "The learning rate may not suit pretrained weights, or they expect another scale of input. "
                 "Leave out --optimizer, --lr and --momentum (in Python, use `optim.FineTune()`), or check "

@@ -12,9 +12,9 @@ import pytest
 import typer
 
 from onward import models
+from onward.cli import jobs
 from onward.cli.app import app
 from onward.data import DATASETS
-from onward.training import jobs
 from tests.cli.results import metrics
 
 MANUAL = Path(__file__).parents[2] / "docs/command-line.md"

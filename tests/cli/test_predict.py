@@ -9,9 +9,9 @@ import pytest
 import onward as library
 from onward import models
 from onward.cli import main
+from onward.cli.jobs import tables
 from onward.data import DataInfo, Vocabulary, load_dataset
 from onward.training.display import plain_console
-from onward.training.jobs import tables
 from tests.cli.results import metrics, table
 
 NAMES = ("=cmd()", "[bold]good")

@@ -4,7 +4,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from tests.passes.native.harness import needs_native
+from tests.backends.cpu.harness import needs_native
 
 TRAIN = "train mlp digits --epochs 1 --batch-size 1500 --out run"
 

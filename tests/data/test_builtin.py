@@ -4,7 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onward.data import DataInfo, Vocabulary, files, load_dataset
+from onward.data import DataInfo, Vocabulary, load_dataset
+from onward.data.readers import files
 from onward.errors import DataError
 from tests.data.formats import IMAGES, LABELS, everything, idx, mnist_files, tar, write
 

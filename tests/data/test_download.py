@@ -10,7 +10,7 @@ import pytest
 
 from onward.data import load_dataset
 from onward.data.builtin.catalog import SOURCES
-from onward.data.download import PublishedFile
+from onward.data.builtin.download import PublishedFile
 from onward.errors import DataError
 from tests.data.formats import mnist_files, write
 

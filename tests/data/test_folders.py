@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from onward.data import DataInfo, folders, load_dataset
+from onward.data import DataInfo, load_dataset
+from onward.data.readers import folders
 from onward.errors import DataError, OnwardWarning
 from tests.data.formats import everything, picture, write
 

@@ -14,14 +14,14 @@ import pytest
 from numpy.lib.format import write_array_header_1_0
 from onnx import helper
 
-from onward.data import limits
-from onward.frontend.imported import validation
+from onward.data.readers import limits
+from onward.frontend.imported.files import validation
 from tests.data.formats import csv_text, npy, parquet, picture, write, zipped
 
 SPARE_BYTES = 1 << 29
 CAPPED = """
 import contextlib, io, json, resource, sys
-import onward.cli.catalog, onward.data.folders, onward.data.tables, onward.training.jobs
+import onward.cli.catalog, onward.data.readers.folders, onward.data.readers.tables, onward.cli.jobs
 from onward.cli import main
 
 with open("/proc/self/statm") as file:

@@ -4,9 +4,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from onward.data import Samples, batches, load_dataset, overlap, samples, spool
+from onward.data import Samples, batches, load_dataset, samples
+from onward.data import prefetch as overlap
+from onward.data.readers import spool
+from onward.data.readers.tables import delimited
 from onward.data.samples import LazyRows
-from onward.data.tables import delimited
 from tests.data.formats import csv_text, everything, npy, npz, picture, write
 
 RANDOM = np.random.default_rng(0)
@@ -49,7 +51,7 @@ def test_large_data_is_never_held_whole(tmp_path, monkeypatch, name):
     monkeypatch.setattr(delimited, "_SAMPLE_CHARACTERS", 1 << 12)
     tracemalloc.start()
     try:
-        rows = load_dataset(tmp_path / name).train._subset(np.arange(15_000))
+        rows = load_dataset(tmp_path / name).train.subset(np.arange(15_000))
         count = sum(map(len, batches(rows, 500, shuffle=True)))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
@@ -59,7 +61,7 @@ def test_large_data_is_never_held_whole(tmp_path, monkeypatch, name):
 
 
 def test_a_subset_of_a_subset_keeps_rows_and_targets_together():
-    batch = everything(Samples(X, Y)._subset(np.array([7, 2, 9])).head(2))
+    batch = everything(Samples(X, Y).subset(np.array([7, 2, 9])).head(2))
     np.testing.assert_equal(vars(batch), {"inputs": {"x": X[[7, 2]]}, "target": Y[[7, 2]]})
 
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from onward.data import DataInfo, load_dataset
-from onward.data.tables import delimited
+from onward.data.readers.tables import delimited
 from onward.errors import DataError, OnwardWarning
 from tests.data.formats import PLANTS, csv_text, everything, json_lines, parquet, records, write
 

@@ -5,8 +5,8 @@ import pytest
 
 from onward import ir
 from onward.frontend.trace import RandomKey
+from onward.ir.ops.random_mask import keep_mask
 from onward.ir.ort import open_session, plain_options
-from onward.ir.random_mask import keep_mask
 
 NAMES = ("seed", "update", "first_row")
 

@@ -2,7 +2,7 @@ import numpy as np
 
 from onward import passes
 from onward.ir import Graph, TensorType, op, placeholder
-from onward.ir.collectives import Collective, bucket_sum, sum_over_ranks
+from onward.ir.ops.collectives import Collective, bucket_sum, sum_over_ranks
 from onward.ir.types import FLOAT32
 from onward.passes import cutting
 from onward.passes.buckets import plan_buckets

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 from onward import ir, passes
+from onward.backends import PORTABLE
 from onward.ir import op
-from onward.ir.normalization import BATCH_NORM, BATCH_NORM_GRADIENT, per_channel, training_batch_norm
+from onward.ir.ops.normalization import BATCH_NORM, BATCH_NORM_GRADIENT, per_channel, training_batch_norm
 from onward.ir.ort import run_once
-from onward.passes.fusion import fuse_batch_norms
+from onward.passes.fusion.batch_norm import fuse_batch_norms
 
 SHAPES = {"x": (4, 3, 2, 2), "other": (4, 3, 2, 2), "scale": (3,), "bias": (3,)}
 FEEDS = {
@@ -52,10 +53,7 @@ def test_fusion_changes_no_result(tail, fuses):
     assert sum(node.op == BATCH_NORM for node in fused.nodes) == sum(
         node.op == BATCH_NORM for node in plain.nodes
     )
-    results = [
-        run_once(ir.to_proto(passes.finish(with_gradients(g), passes.Target())), FEEDS)
-        for g in (plain, fused)
-    ]
+    results = [run_once(ir.to_proto(PORTABLE.finish(with_gradients(g))), FEEDS) for g in (plain, fused)]
     for expected, actual in zip(*results, strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-5)
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onward import passes
+from onward.backends import PORTABLE, STANDARD
 from onward.ir import op
 from onward.passes.layout import sink_transposes
 from onward.passes.simplify import simplify
@@ -26,7 +26,7 @@ BETWEEN = {
 def test_transposes_around_an_op_cancel(name):
     arrays = random_arrays(x=(3, 4, 5, 2), b=(3,))
     graph = graph_of(lambda x, b: BETWEEN[name](x.transpose(FIRST), b).transpose(LAST), arrays)
-    finished = passes.finish(graph, passes.STANDARD)
+    finished = STANDARD.finish(graph)
     assert "Transpose" not in ops_of(finished)
     assert_same_results(graph, finished, arrays)
 
@@ -34,7 +34,7 @@ def test_transposes_around_an_op_cancel(name):
 def test_a_product_absorbs_transposes_scales_and_sums():
     arrays = random_arrays(a=(4, 3), b=(5, 4), c=(3, 5))
     graph = graph_of(lambda a, b, c: 0.5 * ((a * 3).mT @ b.mT) + c * 2, arrays)
-    finished = passes.finish(graph, passes.STANDARD)
+    finished = STANDARD.finish(graph)
     assert ops_of(finished)["Gemm"] == 1
     assert not ops_of(finished).keys() & {"Transpose", "Add", "MatMul"}
     assert_same_results(graph, finished, arrays)
@@ -76,4 +76,4 @@ def test_random_chains_keep_their_results(seed):
     arrays = random_arrays(x=tuple(rng.integers(1, 5, size=rng.integers(2, 5))))
     graph = graph_of(chain, arrays)
     assert_same_results(graph, sink_transposes(simplify(graph)), arrays, 1e-3)
-    assert_same_results(graph, passes.finish(graph, passes.Target()), arrays, 1e-3)
+    assert_same_results(graph, PORTABLE.finish(graph), arrays, 1e-3)

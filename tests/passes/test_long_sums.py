@@ -4,9 +4,8 @@ import pytest
 import onward
 from onward import nn, optim
 from onward.ir import Graph, TensorType, op, placeholder
-from onward.passes import Target
 from onward.passes.long_sums import split_long_sums
-from tests.passes.native.harness import needs_native
+from tests.backends.cpu.harness import needs_native
 
 TARGETS = ["portable", pytest.param("native", marks=needs_native)]
 TENTH = float(np.float32(0.1))
@@ -82,4 +81,4 @@ def test_other_sums_in_inference(ours, exact):
 def test_ordinary_sizes_stay_as_they_are():
     x = placeholder(TensorType(np.dtype(np.float32), (4096, 8192)))
     graph = Graph({"x": x}, {"rows": x.sum(0), "columns": x.mean(1), "softmax": op.Softmax(x)})
-    assert [n.op for n in split_long_sums(graph, Target()).nodes] == [n.op for n in graph.nodes]
+    assert [n.op for n in split_long_sums(graph).nodes] == [n.op for n in graph.nodes]

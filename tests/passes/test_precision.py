@@ -7,14 +7,16 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from onward import ir, passes
+from onward.backends import PORTABLE
+from onward.backends.cuda import Cuda
 from onward.ir import op
-from onward.ir.normalization import BATCH_NORM, BATCH_NORM_GRADIENT, training_batch_norm
+from onward.ir.ops.normalization import BATCH_NORM, BATCH_NORM_GRADIENT, training_batch_norm
 from onward.ir.ort import run_once
 from onward.ir.schema import IR_VERSION, OPSET
 from onward.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from onward.passes import precision
 
-CPU, CUDA = passes.Target(), passes.Target("cuda")
+CPU, CUDA = PORTABLE, Cuda()
 LOW = pytest.mark.parametrize("low", [BFLOAT16, FLOAT16], ids=str)
 PRODUCTS = ("Conv", "Gemm", "MatMul", "com.microsoft.FusedMatMul")
 
@@ -90,8 +92,8 @@ class MaxPool(OpRun):
 def run(graph, target, feeds):
     """The CPU provider would skip some roundings between float16 ops."""
     if target == CPU:
-        return run_once(ir.to_proto(passes.finish(graph, CPU)), feeds)
-    standard = passes.finish(graph, passes.Target("cuda", contrib_ops=False))
+        return run_once(ir.to_proto(CPU.finish(graph)), feeds)
+    standard = Cuda(contrib_ops=False).finish(graph)
     return ReferenceEvaluator(ir.to_proto(standard), new_ops=[MaxPool]).run(None, feeds)
 
 
@@ -100,7 +102,7 @@ def run(graph, target, feeds):
 @pytest.mark.parametrize("target", [CPU, CUDA], ids=["cpu", "cuda"])
 def test_results_are_float32_and_near_those_of_float32(model, low, target):
     graph, feeds = step_of(model)
-    exact, mixed = run(graph, CPU, feeds), run(passes.mix_precision(graph, low, target), target, feeds)
+    exact, mixed = run(graph, CPU, feeds), run(target.mix_precision(graph, low), target, feeds)
     assert {array.dtype for array in mixed} == {FLOAT32}
     exact, mixed = (np.concatenate([array.ravel() for array in arrays]) for arrays in (exact, mixed))
     assert 1e-5 < np.linalg.norm(mixed - exact) / np.linalg.norm(exact) < (0.05 if low == BFLOAT16 else 0.005)
@@ -109,7 +111,7 @@ def test_results_are_float32_and_near_those_of_float32(model, low, target):
 @LOW
 @EACH_MODEL
 def test_cuda_steps_keep_to_its_kernels_and_have_no_back_to_back_casts(model, low):
-    graph = passes.finish(passes.mix_precision(step_of(model)[0], low, CUDA), CUDA)
+    graph = CUDA.finish(CUDA.mix_precision(step_of(model)[0], low))
     onnx.checker.check_model(ir.to_proto(graph), full_check=True)
     assert not [node for node in graph.nodes if node.op == "Cast" and node.operands[0].made_by("Cast")]
     in_low = {node.op for node in graph.nodes if any(x.dtype == low for x in node.operands)}
@@ -123,14 +125,14 @@ def test_cuda_steps_keep_to_its_kernels_and_have_no_back_to_back_casts(model, lo
 @LOW
 @EACH_MODEL
 def test_every_product_is_low_on_cuda(model, low):
-    graph = passes.mix_precision(step_of(model)[0], low, CUDA)
+    graph = CUDA.mix_precision(step_of(model)[0], low)
     products = [node for node in graph.nodes if node.op in precision.LOW_PRECISION_OPS]
     assert {x.dtype for node in products for x in node.operands} == {low}
 
 
 @LOW
 def test_fused_batch_norm_has_low_activations_and_float32_statistics(low):
-    graph = passes.mix_precision(step_of(residual_block)[0], low, CUDA)
+    graph = CUDA.mix_precision(step_of(residual_block)[0], low)
     fused = next(node for node in graph.nodes if node.op == BATCH_NORM)
     assert fused.attrs["relu"]
     assert [x.dtype for x in (*fused.operands, *fused.outputs)] == [low, FLOAT32, FLOAT32] * 2
@@ -156,7 +158,7 @@ def test_fused_batch_norm_has_low_activations_and_float32_statistics(low):
 )
 def test_an_op_follows_a_product_only_where_that_is_safe(tail, dtype):
     graph, _ = forward_of(lambda a, b, *rest: tail(a @ b, *rest), [(3, 4), (4, 4), (4,), (3, 4)])
-    last = [node for node in passes.mix_precision(graph, FLOAT16, CUDA).nodes if node.op != "Cast"][-1]
+    last = [node for node in CUDA.mix_precision(graph, FLOAT16).nodes if node.op != "Cast"][-1]
     assert last.outputs[0].dtype == dtype
 
 
@@ -164,7 +166,7 @@ def test_an_op_follows_a_product_only_where_that_is_safe(tail, dtype):
 def test_the_cpu_rounds_the_factors_and_nothing_else(low):
     graph, feeds = forward_of(lambda a, b, c: op.Gemm(a, b, c), [(3, 4), (4, 5), (5,)])
     a, b, c = feeds.values()
-    (y,) = run(passes.mix_precision(graph, low, CPU), CPU, feeds)
+    (y,) = run(CPU.mix_precision(graph, low), CPU, feeds)
     np.testing.assert_allclose(
         y, a.astype(low).astype(FLOAT32) @ b.astype(low).astype(FLOAT32) + c, atol=1e-6
     )

@@ -7,7 +7,9 @@ import onnx
 import pytest
 
 import onward
-from onward import optim, passes
+from onward import optim
+from onward.backends import Backend
+from onward.backends.cuda import Cuda
 from onward.ir.ort import run_once
 from tests.properties.oracle import case_for, errors
 
@@ -16,11 +18,18 @@ RATE = 1024
 MOMENTUM, DECAY = 0.5, 0.25
 
 
+class CudaOnCpu(Cuda):
+    """The GPU's passes and lowerings, run by the CPU provider."""
+
+    program = Backend.program
+
+
 def revealed(case, optimizer, *steps, passes_for=None, **options):
     """Each of `steps` lists batches, and starts from the first weights. Gives the last one's direction."""
     model = case.model()
     trainer = onward.Trainer(model, case.loss, optimizer, threads=1, **options)
-    trainer._target.target = passes_for or trainer._target.target
+    choice = trainer._stepper.jit.choice
+    choice.backend = passes_for or choice.backend
     for batches in steps:
         model.load_state_dict(case.start, strict=False)
         for x in batches:
@@ -79,7 +88,7 @@ WAYS = {
     "sequential": lambda case: one_step(case, sequential=True, recompute=True),
     "accumulate": accumulated,
     "eager": lambda case: one_step(case, graph=False),
-    "cuda": lambda case: one_step(case, passes_for=passes.Target("cuda")),
+    "cuda": lambda case: one_step(case, passes_for=CudaOnCpu()),
 }
 NATIVE_WAYS = {
     "native": lambda case: one_step(case, target="native"),

@@ -23,7 +23,9 @@ failures = {
     "goes on": lambda: None,
 }
 if sys.argv[1] == "stalls":
-    trainer._world._timeout = float(os.environ["ONWARD_TIMEOUT"]) / 100  # starting up must not trip it
+    trainer._stepper.world._timeout = (
+        float(os.environ["ONWARD_TIMEOUT"]) / 100
+    )  # starting up must not trip it
 if trainer.global_rank == 1:
     failures[sys.argv[1]]()
 while True:

@@ -1,5 +1,5 @@
+from tests.backends.cpu.harness import needs_native
 from tests.launching import launch
-from tests.passes.native.harness import needs_native
 
 SCRIPT = """
 import faulthandler, gc, multiprocessing, time

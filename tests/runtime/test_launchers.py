@@ -11,8 +11,8 @@ import pytest
 
 from onward.errors import OnwardError
 from onward.launched import launched_size
-from onward.runtime import launch, mpi_library
 from onward.runtime.cores import allowed_cores
+from onward.runtime.distributed import launch, mpi_library
 from tests.launching import PATIENCE, ROOT
 
 needs_wheel = pytest.mark.skipif(not any(metadata.distributions(name="mpich")), reason="needs `mpich`")

@@ -9,9 +9,10 @@ import onnx
 import pytest
 
 from onward import OnwardError
-from onward.runtime import count_threads, world
+from onward.runtime import count_threads
 from onward.runtime.cores import allowed_cores
-from onward.runtime.launch import become_workers
+from onward.runtime.distributed import world
+from onward.runtime.distributed.launch import become_workers
 from tests.launching import PATIENCE, finish, launch, start
 
 LONG = pytest.mark.long

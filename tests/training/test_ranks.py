@@ -6,7 +6,7 @@ from safetensors.numpy import load_file
 
 import onward
 from onward import nn, optim
-from onward.training.run import _joined
+from onward.training.checkpoint.run import _joined
 from tests.launching import launch
 from tests.training.ranks import options, runs, scenarios
 from tests.training.report_page import Page, counted
@@ -96,7 +96,7 @@ def test_residuals_keep_their_sum_under_another_number_of_ranks(folder_of):
     owed = parts["state"][name] + parts["rank1"][name]
     assert not np.array_equal(parts["state"][name], parts["rank1"][name])
     np.testing.assert_allclose(3 * _joined(parts, 2, 3)[name], owed, rtol=1e-5, atol=1e-9)
-    assert runs.fitted("sparseTopK", out, resume=True, epochs=2)._updates == 6 + 11
+    assert runs.fitted("sparseTopK", out, resume=True, epochs=2)._stepper.updates == 6 + 11
 
 
 @pytest.mark.parametrize(

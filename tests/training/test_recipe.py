@@ -142,8 +142,8 @@ def test_a_run_that_is_stopped_and_resumed_ends_on_the_same_bits(file, tmp_path,
     settings = {"epochs": 4, "batch_size": 32, "verbose": False, "resume": True, "checkpoint_every": 0}
     whole, stopped, resumed = tuner(file), tuner(file), tuner(file)
     whole.fit(pairs(rows=96), out=tmp_path / "whole", **settings)
-    train, calls = stopped._train, iter(range(5))
-    monkeypatch.setattr(stopped, "_train", lambda *a, **k: (next(calls), train(*a, **k))[1])
+    train, calls = stopped._stepper.train, iter(range(5))
+    monkeypatch.setattr(stopped._stepper, "train", lambda *a, **k: (next(calls), train(*a, **k))[1])
     with pytest.raises(RuntimeError, match="StopIteration"):
         stopped.fit(pairs(rows=96), out=tmp_path / "parts", **settings)
     resumed.fit(pairs(rows=96), out=tmp_path / "parts", **settings)

@@ -9,8 +9,8 @@ import pytest
 
 import onward
 from onward import optim
-from onward.training import checkpoint
-from onward.training.run_folder import RunFolder
+from onward.training.checkpoint import files as checkpoint
+from onward.training.checkpoint.run_folder import RunFolder
 from tests.training.small import assert_same_weights, make_trainer, rows, without_times
 
 

@@ -13,13 +13,13 @@ from unittest import mock
 
 import numpy as np
 
-from onward.ir.native import Machine
+from onward.backends.cpu import compiler as native
+from onward.backends.cpu.compiler import loading, toolchain
+from onward.backends.cpu.compiler.building import build
+from onward.backends.cpu.machine import Machine
 from onward.ir.types import BFLOAT16, FLOAT32
-from onward.runtime import native
-from onward.runtime.native import loading, toolchain
-from onward.runtime.native.building import build
-from tests.passes.native import harness
-from tests.passes.native.stand_in import with_stand_in
+from tests.backends.cpu import harness
+from tests.backends.cpu.stand_in import with_stand_in
 
 FOLDER = Path(os.environ["ONWARD_RECORD_TO"])
 _MOST_BYTES = 1 << 20  # the emulator is a thousand times slower at vector arithmetic

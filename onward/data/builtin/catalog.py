@@ -7,9 +7,9 @@ from pathlib import Path
 from onward.data.builtin import imdb
 from onward.data.builtin.cifar import CifarReader
 from onward.data.builtin.digits import DIGIT_NAMES
+from onward.data.builtin.download import PublishedFile
 from onward.data.builtin.mnist import IdxReader
 from onward.data.dataset import Dataset
-from onward.data.download import PublishedFile
 from onward.data.request import Request
 
 

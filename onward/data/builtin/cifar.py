@@ -8,7 +8,7 @@ import numpy as np
 
 from onward.data.augment import CropAndFlip
 from onward.data.dataset import Dataset, describe_images
-from onward.data.files import REPLACE_IT, MissingFilesError, read_members
+from onward.data.readers.files import REPLACE_IT, MissingFilesError, read_members
 from onward.data.request import Request
 from onward.data.samples import UNNAMED_INPUT, Array, Samples
 from onward.errors import DataError

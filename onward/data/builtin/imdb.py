@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from onward.data.dataset import Dataset, describe_text
-from onward.data.files import MissingFilesError, read_members
+from onward.data.readers.files import MissingFilesError, read_members
 from onward.data.request import Request
 from onward.data.samples import Array, Samples
 from onward.data.text import USUAL_LENGTH, Vocabulary, decode_text

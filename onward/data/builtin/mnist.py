@@ -8,7 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from onward.data.dataset import Dataset, describe_images
-from onward.data.files import MAX_UNPACKED_BYTES, REPLACE_IT, MissingFilesError, find_file, open_unpacked
+from onward.data.readers.files import (
+    MAX_UNPACKED_BYTES,
+    REPLACE_IT,
+    MissingFilesError,
+    find_file,
+    open_unpacked,
+)
 from onward.data.request import Request
 from onward.data.samples import UNNAMED_INPUT, Array, Samples
 from onward.errors import DataError

@@ -4,9 +4,9 @@ from functools import partial
 
 import onnx_ir
 
-from onward.frontend.imported.analysis import Analysis
-from onward.frontend.imported.structure import subgraphs
-from onward.frontend.imported.weights import Weight
+from onward.frontend.imported.analysis.analysis import Analysis
+from onward.frontend.imported.analysis.structure import subgraphs
+from onward.frontend.imported.analysis.weights import Weight
 from onward.frontend.state import Buffer
 from onward.frontend.trace import Trace
 from onward.ir.reading.effects import Cell, Effects

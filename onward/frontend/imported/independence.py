@@ -6,14 +6,16 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir
 
+from onward.backends import BackendChoice
 from onward.errors import OnwardError, ShapeError
-from onward.frontend.compiler import Compiled, prepared
-from onward.frontend.imported.analysis import Analysis
+from onward.frontend.imported.analysis.analysis import Analysis
+from onward.frontend.imported.analysis.structure import downstream, label_of
 from onward.frontend.imported.interface import port_of
 from onward.frontend.imported.rebatch import Rebatcher
 from onward.frontend.imported.replay import Replay
-from onward.frontend.imported.structure import downstream, label_of
-from onward.frontend.trace import Trace, unused_name
+from onward.frontend.jit.compiled import Compiled
+from onward.frontend.tensor import Tensor
+from onward.frontend.trace import Trace
 from onward.ir import Array, TensorType, Value
 from onward.ir.schema import RANDOM
 from onward.ir.types import FLOATS
@@ -95,9 +97,9 @@ def _check(
 
 def _compile(traced: _Traced, watched: list[onnx_ir.Value]) -> Compiled:
     trace = traced.trace
-    outputs = {unused_name(f"watched.{i}", trace.feeds): traced.values[v] for i, v in enumerate(watched)}
+    outputs = {str(i): Tensor(traced.values[value]) for i, value in enumerate(watched)}
     with trace.active():
-        return Compiled(trace, prepared(trace, outputs), {}, CPU, count_threads(None))
+        return Compiled(trace, outputs, {}, BackendChoice("portable", CPU, count_threads(None)))
 
 
 def _sample(type_: TensorType, random: np.random.Generator) -> Array:

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onward.errors import OnwardError
-from onward.frontend.imported.files import Source
-from onward.frontend.imported.findings import findings
+from onward.frontend.imported.analysis.findings import findings
+from onward.frontend.imported.analysis.obstacles import Trial
+from onward.frontend.imported.analysis.roles import Role
+from onward.frontend.imported.analysis.weights import Weight
+from onward.frontend.imported.files.reading import Source
 from onward.frontend.imported.interface import Port
 from onward.frontend.imported.labels import Labels
-from onward.frontend.imported.lora import LowRank
-from onward.frontend.imported.model import ImportedModel
-from onward.frontend.imported.obstacles import Trial
-from onward.frontend.imported.roles import Role
-from onward.frontend.imported.sharing import Tied
-from onward.frontend.imported.weights import Weight
+from onward.frontend.imported.model import ImportedModel, analysis_of
+from onward.frontend.imported.surgery.lora import LowRank
+from onward.frontend.imported.surgery.sharing import Tied
 from onward.ir import Shape
 from onward.runtime import exclusively, explaining_out_of_memory
 
@@ -57,7 +57,7 @@ def inspect(source: Source, *, outputs: str | Sequence[str] | None = None) -> In
     """Takes what `load` takes, or what it returned. Only an unreadable or too large file raises an error."""
     if isinstance(source, ImportedModel) and outputs is not None:
         raise OnwardError("This model is loaded already. Pass `outputs` to `load` instead.")
-    file = (source if isinstance(source, ImportedModel) else ImportedModel(source, outputs))._file
+    file = analysis_of(source if isinstance(source, ImportedModel) else ImportedModel(source, outputs))
     trial, model = Trial(file), file.original
     return Inspection(
         producer=f"{model.producer_name or ''} {model.producer_version or ''}".strip(),

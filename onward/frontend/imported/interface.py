@@ -10,7 +10,7 @@ import onnx
 import onnx_ir
 
 from onward.errors import DataError, ModelError, ShapeError
-from onward.frontend.imported.protos import hidden_type
+from onward.frontend.imported.files.protos import hidden_type
 from onward.ir import Array, DType, Shape
 from onward.ir.types import FLOATS
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir
 
 from onward.errors import DataError
-from onward.frontend.imported.structure import live_nodes, made_by, operand, operands, origin
+from onward.frontend.imported.analysis.structure import live_nodes, made_by, operand, operands, origin
 from onward.frontend.imported.text import as_text
 from onward.frontend.losses import IGNORED
 from onward.ir import Array

@@ -12,14 +12,18 @@ from numpy.typing import ArrayLike
 
 from onward.errors import ModelError, OnwardError, OnwardWarning
 from onward.frontend.imported.activations import plain_activation
-from onward.frontend.imported.analysis import Analysis
-from onward.frontend.imported.classifier import last_layer, with_replaced_layer
-from onward.frontend.imported.cutting import extract
-from onward.frontend.imported.files import Source, read_model
-from onward.frontend.imported.findings import unlike_the_module
-from onward.frontend.imported.freezing import Freezer
-from onward.frontend.imported.handing_back import with_current_weights
-from onward.frontend.imported.head import with_added_head
+from onward.frontend.imported.analysis.analysis import Analysis
+from onward.frontend.imported.analysis.findings import unlike_the_module
+from onward.frontend.imported.analysis.obstacles import unknown_ops
+from onward.frontend.imported.analysis.quantization import is_quantized
+from onward.frontend.imported.analysis.tables import is_vector
+from onward.frontend.imported.analysis.torch_hints import KEEP_EVERYTHING
+from onward.frontend.imported.analysis.untrainable import QUANTIZED, blocked_by_quantization, why_untrainable
+from onward.frontend.imported.analysis.uses import Uses
+from onward.frontend.imported.analysis.weights import Weight
+from onward.frontend.imported.export import with_current_weights
+from onward.frontend.imported.files.metadata import forget_task
+from onward.frontend.imported.files.reading import Source, read_model
 from onward.frontend.imported.independence import rebatcher_for
 from onward.frontend.imported.interface import (
     by_name,
@@ -29,22 +33,25 @@ from onward.frontend.imported.interface import (
     port_of,
 )
 from onward.frontend.imported.labels import Labels, indices_of
-from onward.frontend.imported.lora import LowRank, adapt
-from onward.frontend.imported.metadata import forget_task
-from onward.frontend.imported.obstacles import unknown_ops
 from onward.frontend.imported.probing import declare_outputs
-from onward.frontend.imported.quantization import is_quantized
 from onward.frontend.imported.rebatch import Rebatcher
 from onward.frontend.imported.replay import Replay
-from onward.frontend.imported.sharing import Tied, loosen, merged_with, tie, with_copies, with_own_statistics
-from onward.frontend.imported.tables import is_vector
-from onward.frontend.imported.torch_hints import KEEP_EVERYTHING
-from onward.frontend.imported.untrainable import QUANTIZED, blocked_by_quantization, why_untrainable
-from onward.frontend.imported.uses import Uses
-from onward.frontend.imported.weights import Weight
+from onward.frontend.imported.surgery.classifier import last_layer, with_replaced_layer
+from onward.frontend.imported.surgery.cutting import extract
+from onward.frontend.imported.surgery.freezing import Freezer
+from onward.frontend.imported.surgery.head import with_added_head
+from onward.frontend.imported.surgery.lora import LowRank, adapt
+from onward.frontend.imported.surgery.sharing import (
+    Tied,
+    loosen,
+    merged_with,
+    tie,
+    with_copies,
+    with_own_statistics,
+)
 from onward.frontend.inputs import Inputs
 from onward.frontend.losses.class_axis import Scores
-from onward.frontend.nn.module import Module, Saved, listed
+from onward.frontend.nn.module import Module, Saved, listed, named_state
 from onward.frontend.state import State
 from onward.frontend.tensor import Tensor, as_array, as_value
 from onward.frontend.trace import active_trace, current_trace
@@ -128,7 +135,7 @@ class ImportedModel(Module):
     def load_state_dict(self, arrays: Mapping[str, ArrayLike], *, strict: bool = True) -> None:
         """Warns if it lets the statistics of a BatchNorm pass, which the exporter may have folded away."""
         super().load_state_dict(arrays, strict=strict)
-        unused = arrays.keys() - dict(self._named_state()).keys()
+        unused = arrays.keys() - dict(named_state(self)).keys()
         if any(name.endswith("running_var") for name in unused) and (why := unlike_the_module(self._file)):
             start = "The model has no place for some statistics of BatchNorm, and differs from their module."
             warnings.warn(" ".join([start, *why, KEEP_EVERYTHING]), OnwardWarning, stacklevel=2)
@@ -214,9 +221,6 @@ class ImportedModel(Module):
         if self._file.randomness:
             warnings.warn(self._file.randomness, OnwardWarning, stacklevel=1)
 
-    def _why_no_gradient(self) -> str | None:
-        return why_untrainable(self._file) or blocked_by_quantization(self._file)
-
     def _parameter(self, name: str) -> Weight:
         parameters = {
             weight.name: weight for weight in self._file.weights if weight.verdict.role == "parameter"
@@ -276,6 +280,24 @@ class ImportedModel(Module):
 
     def _host_target(self, target: Any) -> Array:
         return as_array(target) if self.classes is None else indices_of(as_array(target), self.classes)
+
+
+def analysis_of(model: ImportedModel) -> Analysis:
+    return model._file
+
+
+def path_of(model: ImportedModel) -> Path | None:
+    """The file or folder that the model was read from."""
+    return model._path
+
+
+def new_head_of(model: ImportedModel) -> frozenset[str]:
+    """The names of the weights that `new_head` added."""
+    return model._new_head
+
+
+def why_no_gradient(model: ImportedModel) -> str | None:
+    return why_untrainable(model._file) or blocked_by_quantization(model._file)
 
 
 def _check_positive(count: int, what: str) -> None:

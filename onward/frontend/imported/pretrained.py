@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onward.frontend.imported.lora import LowRank
-from onward.frontend.imported.model import ImportedModel
-from onward.frontend.imported.weights import Weight
+from onward.frontend.imported.analysis.weights import Weight
+from onward.frontend.imported.model import ImportedModel, analysis_of, new_head_of
+from onward.frontend.imported.surgery.lora import LowRank
 from onward.frontend.nn.module import Module
 from onward.frontend.state import Buffer, Parameter
 from onward.ir import Array, Shape
@@ -32,7 +32,9 @@ def is_pretrained(model: Module) -> bool | None:
 def new_parameters(model: Module) -> frozenset[Parameter]:
     """Those of a new head that is still random, and of the layers that a module puts around a file."""
     files = [module for _, module in model.named_modules() if isinstance(module, ImportedModel)]
-    heads = (weight for file in files for weight in file._file.weights if weight.name in file._new_head)
+    heads = (
+        weight for file in files for weight in analysis_of(file).weights if weight.name in new_head_of(file)
+    )
     drawn = {id(weight.holder) for weight in heads if np.array_equal(weight.current(), weight.stored)}
     old = {p for file in files for _, p in file.named_parameters() if id(p) not in drawn}
     return frozenset(p for _, p in model.named_parameters() if files and p not in old)
@@ -52,7 +54,9 @@ def moving_statistics(model: Module) -> list[Buffer]:
 def _old_weights(model: Module) -> Iterator[Weight]:
     for _, module in model.named_modules():
         if isinstance(module, ImportedModel):
-            yield from (weight for weight in module._file.weights if weight.name not in module._new_head)
+            yield from (
+                weight for weight in analysis_of(module).weights if weight.name not in new_head_of(module)
+            )
 
 
 def _corner(weight: Array) -> Array | None:

@@ -8,10 +8,10 @@ import onnx_ir
 from onnx_ir.passes.common import ShapeInferencePass
 
 from onward.errors import OnwardError
-from onward.frontend.imported.analysis import Analysis
+from onward.frontend.imported.analysis.analysis import Analysis
+from onward.frontend.imported.files.tensors import clone
 from onward.frontend.imported.interface import Port
 from onward.frontend.imported.replay import Replay
-from onward.frontend.imported.tensors import clone
 from onward.frontend.trace import Trace
 from onward.ir import Array, Value, type_of
 

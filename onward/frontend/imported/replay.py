@@ -7,22 +7,22 @@ import onnx
 import onnx_ir
 
 from onward.errors import ModelError, UnsupportedError
-from onward.frontend.imported.analysis import Analysis
+from onward.frontend.imported.analysis.analysis import Analysis
+from onward.frontend.imported.analysis.randomness import Drop
+from onward.frontend.imported.analysis.structure import label_of
+from onward.frontend.imported.analysis.torch_hints import is_detach, padding_index
+from onward.frontend.imported.analysis.weights import Weight, array_in
 from onward.frontend.imported.body_state import effects_of
-from onward.frontend.imported.lora import LowRank, factored
-from onward.frontend.imported.randomness import Drop
-from onward.frontend.imported.structure import label_of
-from onward.frontend.imported.torch_hints import is_detach, padding_index
-from onward.frontend.imported.validation import MAX_ELEMENTS
-from onward.frontend.imported.weights import Weight, array_in
-from onward.frontend.nn.dropout import dropout
-from onward.frontend.nn.normalization import batch_norm
+from onward.frontend.imported.files.validation import MAX_ELEMENTS
+from onward.frontend.imported.surgery.lora import LowRank, factored
+from onward.frontend.nn.layers.dropout import dropout
+from onward.frontend.nn.layers.normalization import batch_norm
 from onward.frontend.state import Buffer, State
 from onward.frontend.tensor import Tensor
 from onward.frontend.trace import current_trace
 from onward.ir import TensorType, Value, constant, full, scalar_of
 from onward.ir.bodies import inside_body
-from onward.ir.own_ops import scale_gradient, stop_gradient
+from onward.ir.ops.gradients import scale_gradient, stop_gradient
 from onward.ir.reading import Reader, SourceNode
 from onward.ir.reading.reader import Importer
 from onward.ir.types import BOOL

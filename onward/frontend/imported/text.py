@@ -8,10 +8,10 @@ import numpy as np
 import onnx_ir
 
 from onward.errors import DataError, ModelError, UnsupportedError
-from onward.frontend.imported.cutting import extract
+from onward.frontend.imported.analysis.structure import data_inputs, live_nodes, operands
+from onward.frontend.imported.files.protos import model_proto
 from onward.frontend.imported.interface import port_of
-from onward.frontend.imported.protos import model_proto
-from onward.frontend.imported.structure import data_inputs, live_nodes, operands
+from onward.frontend.imported.surgery.cutting import extract
 from onward.ir import Array
 from onward.ir.ort import onnxruntime, open_session, plain_options
 from onward.ir.reading import SourceNode

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from onward.errors import DataError, OnwardError, ShapeError
-from onward.frontend.inputs import tensors_in
+from onward.frontend.jit.outputs import tensors_in
 from onward.frontend.tensor import Tensor, as_value
 from onward.frontend.trace import current_trace
 from onward.ir import Shape, Value, ancestors, constant

@@ -5,7 +5,8 @@ from onward.frontend.losses.classes import CrossEntropyLoss
 from onward.frontend.losses.ranking import MarginRankingLoss
 from onward.frontend.losses.regression import HuberLoss, L1Loss, MSELoss
 from onward.frontend.nn import functional, init
-from onward.frontend.nn.activation import (
+from onward.frontend.nn.container import ModuleDict, ModuleList, Sequential
+from onward.frontend.nn.layers.activation import (
     ELU,
     GELU,
     Hardsigmoid,
@@ -22,9 +23,8 @@ from onward.frontend.nn.activation import (
     Softplus,
     Tanh,
 )
-from onward.frontend.nn.attention import MultiheadAttention
-from onward.frontend.nn.container import ModuleDict, ModuleList, Sequential
-from onward.frontend.nn.convolution import (
+from onward.frontend.nn.layers.attention import MultiheadAttention
+from onward.frontend.nn.layers.convolution import (
     Conv1d,
     Conv2d,
     Conv3d,
@@ -33,11 +33,10 @@ from onward.frontend.nn.convolution import (
     ConvTranspose3d,
     SeparableConv2d,
 )
-from onward.frontend.nn.dropout import Dropout, Dropout2d
-from onward.frontend.nn.embedding import Embedding
-from onward.frontend.nn.linear import Linear
-from onward.frontend.nn.module import Module
-from onward.frontend.nn.normalization import (
+from onward.frontend.nn.layers.dropout import Dropout, Dropout2d
+from onward.frontend.nn.layers.embedding import Embedding
+from onward.frontend.nn.layers.linear import Linear
+from onward.frontend.nn.layers.normalization import (
     BatchNorm1d,
     BatchNorm2d,
     BatchNorm3d,
@@ -48,7 +47,7 @@ from onward.frontend.nn.normalization import (
     LayerNorm,
     RMSNorm,
 )
-from onward.frontend.nn.pooling import (
+from onward.frontend.nn.layers.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
     AdaptiveAvgPool3d,
@@ -62,10 +61,11 @@ from onward.frontend.nn.pooling import (
     MaxPool2d,
     MaxPool3d,
 )
-from onward.frontend.nn.recurrent import GRU, LSTM, RNN
-from onward.frontend.nn.resampling import Upsample
-from onward.frontend.nn.shaping import Flatten, Identity, Unflatten
-from onward.frontend.nn.transformer import TransformerEncoder, TransformerEncoderLayer
+from onward.frontend.nn.layers.recurrent import GRU, LSTM, RNN
+from onward.frontend.nn.layers.resampling import Upsample
+from onward.frontend.nn.layers.shaping import Flatten, Identity, Unflatten
+from onward.frontend.nn.layers.transformer import TransformerEncoder, TransformerEncoderLayer
+from onward.frontend.nn.module import Module
 from onward.frontend.state import Buffer, Parameter
 
 __all__ = [

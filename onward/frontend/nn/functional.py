@@ -1,6 +1,6 @@
 """Layers without weights, as functions."""
 
-from onward.frontend.nn.activation import (
+from onward.frontend.nn.layers.activation import (
     elu,
     gelu,
     leaky_relu,
@@ -11,13 +11,13 @@ from onward.frontend.nn.activation import (
     softmax,
     softplus,
 )
-from onward.frontend.nn.attention import scaled_dot_product_attention
-from onward.frontend.nn.dropout import dropout
-from onward.frontend.nn.embedding import one_hot
-from onward.frontend.nn.linear import linear
-from onward.frontend.nn.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool1d, max_pool2d
-from onward.frontend.nn.resampling import interpolate, pad
-from onward.frontend.nn.similarity import cosine_similarity, normalize
+from onward.frontend.nn.layers.attention import scaled_dot_product_attention
+from onward.frontend.nn.layers.dropout import dropout
+from onward.frontend.nn.layers.embedding import one_hot
+from onward.frontend.nn.layers.linear import linear
+from onward.frontend.nn.layers.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool1d, max_pool2d
+from onward.frontend.nn.layers.resampling import interpolate, pad
+from onward.frontend.nn.layers.similarity import cosine_similarity, normalize
 
 __all__ = [
     "adaptive_avg_pool2d",

@@ -12,9 +12,8 @@ import onnx_ir
 from numpy.typing import ArrayLike
 
 from onward.errors import OnwardError, ShapeError
-from onward.frontend import inference, revision
+from onward.frontend import revision
 from onward.frontend.blame import locate
-from onward.frontend.inputs import Inputs
 from onward.frontend.nn.describing import describe, missing_attribute
 from onward.frontend.state import Parameter, State
 from onward.frontend.tensor import Tensor, as_array, as_value
@@ -23,8 +22,7 @@ from onward.ir import Array, Shape, scope
 from onward.runtime import exclusive
 
 if TYPE_CHECKING:
-    from onward.frontend.cache import CompiledCache
-    from onward.frontend.fingerprint import Fingerprint
+    from onward.frontend.jit import Jit
 
 
 class Saved(Protocol):
@@ -40,8 +38,8 @@ class Module:
     """Finds its layers and weights among its attributes, also inside lists, tuples and dicts."""
 
     # What `model(x)` has compiled lies outside `vars`, so that copying a model copies no session.
-    __slots__ = ("__dict__", "__weakref__", "_predictors")
-    _predictors: CompiledCache[inference.Predictor]
+    __slots__ = ("__dict__", "__weakref__", "_jit")
+    _jit: Jit
     _frozen = False
     _revision = 0
 
@@ -52,7 +50,11 @@ class Module:
         """On tensors, part of a `forward`. On arrays, inference: arrays come back."""
         trace = active_trace()
         if trace is None:
-            return inference.infer(self, args, kwargs)
+            from onward.frontend import inference  # it imports this module
+
+            if not hasattr(self, "_jit"):
+                object.__setattr__(self, "_jit", inference.jit_for(self, inference.default_choice()))
+            return inference.infer(self._jit, self, args, kwargs)
         name = trace.layer_names.get(id(self), "")
         try:
             with scope(name):
@@ -92,11 +94,11 @@ class Module:
 
     def named_modules(self) -> Iterator[tuple[str, Module]]:
         yield "", self
-        yield from ((name, member) for name, member in self._walk() if isinstance(member, Module))
+        yield from ((name, member) for name, member in _walk(self) if isinstance(member, Module))
 
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
         """Each parameter once, under its first name."""
-        return ((name, s) for s, name in self._state_names().items() if isinstance(s, Parameter))
+        return ((name, s) for s, name in state_names(self).items() if isinstance(s, Parameter))
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of all parameters and buffers."""
@@ -107,7 +109,7 @@ class Module:
         """Changes nothing unless everything fits. Without `strict`, missing and extra names are let pass."""
         saved = dict(self._saved())
         # The parts of a computed weight are taken too, and after it.
-        states = saved | {name: state for name, state in self._named_state() if name not in saved}
+        states = saved | {name: state for name, state in named_state(self) if name not in saved}
         given = {name: as_array(arrays[name]) for name in states if name in arrays}
         missing, unknown = saved.keys() - given.keys(), arrays.keys() - states.keys()
         if strict and (missing or unknown):
@@ -142,7 +144,7 @@ class Module:
 
     def _set_frozen(self, pattern: str, *, frozen: bool) -> Self:
         if not self._freeze_matching(pattern, "", frozen=frozen):
-            names = listed(name for name, _ in self._named_state())
+            names = listed(name for name, _ in named_state(self))
             raise OnwardError(f"No weight or layer matches {pattern!r}. The weights are: {names}.")
         return self
 
@@ -166,33 +168,12 @@ class Module:
         for name, held in vars(self).items():
             yield from _held(name, held)
 
-    def _walk(self) -> Iterator[tuple[str, Module | State]]:
-        for name, member in self._members():
-            yield name, member
-            if isinstance(member, Module):
-                yield from ((f"{name}.{inner}", found) for inner, found in member._walk())
-
-    def _named_state(self) -> Iterator[tuple[str, State]]:
-        return ((name, member) for name, member in self._walk() if isinstance(member, State))
-
     def _saved(self) -> Iterator[tuple[str, Saved]]:
         for name, member in self._members():
             if isinstance(member, Module):
                 yield from ((f"{name}.{inner}", found) for inner, found in member._saved())
             else:
                 yield name, member
-
-    def _state_names(self) -> dict[State, str]:
-        names: dict[State, str] = {}
-        for name, state in self._named_state():
-            names.setdefault(state, name)
-        return names
-
-    def _fingerprint(self, *others: object) -> Fingerprint:
-        """Changes when programs that were compiled from this module and `others` go out of date."""
-        from onward.frontend.fingerprint import Fingerprint  # it walks modules
-
-        return Fingerprint(self, *others)
 
     def _as_file(self) -> onnx_ir.Model | None:
         """The file that this module was imported from, as a new model with the current weights."""
@@ -203,7 +184,7 @@ class Module:
         parameters = inspect.signature(self.forward).parameters.values()
         return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
-    def _host_inputs(self, inputs: Mapping[int | str, Any]) -> Inputs:
+    def _host_inputs(self, inputs: Mapping[int | str, Any]) -> dict[int | str, Array]:
         """Turns what the user passed into the arrays that are fed to the graph."""
         return {key: as_array(given) for key, given in inputs.items()}
 
@@ -214,6 +195,60 @@ class Module:
     def _host_target(self, target: Any) -> Array:
         """Turns what the user passed into the array that the loss sees."""
         return as_array(target)
+
+
+# A user's subclass may take any plain name, so the rest of Onward reaches a module through functions.
+
+
+def members_of(module: Module) -> Iterator[tuple[str, Module | State]]:
+    return module._members()
+
+
+def named_state(module: Module) -> Iterator[tuple[str, State]]:
+    """Every parameter and buffer, under each of its names."""
+    for name, member in _walk(module):
+        if isinstance(member, State):
+            yield name, member
+
+
+def state_names(module: Module) -> dict[State, str]:
+    """The first name of each parameter and buffer."""
+    names: dict[State, str] = {}
+    for name, state in named_state(module):
+        names.setdefault(state, name)
+    return names
+
+
+def saved_state(module: Module) -> Iterator[tuple[str, Saved]]:
+    """The entries of the state dict, without copying them."""
+    return module._saved()
+
+
+def as_file(module: Module) -> onnx_ir.Model | None:
+    return module._as_file()
+
+
+def input_names(module: Module) -> list[str]:
+    return module._input_names()
+
+
+def host_inputs(module: Module, inputs: Mapping[int | str, Any]) -> dict[int | str, Array]:
+    return module._host_inputs(inputs)
+
+
+def host_target(module: Module, target: Any) -> Array:
+    return module._host_target(target)
+
+
+def takes_raw_data(module: Module) -> bool:
+    return module._takes_raw_data()
+
+
+def _walk(module: Module) -> Iterator[tuple[str, Module | State]]:
+    for name, member in module._members():
+        yield name, member
+        if isinstance(member, Module):
+            yield from ((f"{name}.{inner}", found) for inner, found in _walk(member))
 
 
 def matches(name: str, pattern: str) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from onward.errors import OnwardError
 from onward.frontend import revision
-from onward.frontend.nn.module import Module, matches
+from onward.frontend.nn.module import Module, matches, named_state
 from onward.frontend.optim.schedules import Schedule
 from onward.frontend.optim.settings import in_range
 from onward.frontend.state import Buffer, Parameter
@@ -97,12 +97,6 @@ class Optimizer:
         for settings in (self.groups or {}).values():
             self._with(settings)
 
-    def _rate(self, update: int) -> float:
-        """The learning rate after `update` updates."""
-        if self.schedule is None:
-            return self.lr
-        return self.lr * in_range("The schedule's factor", self.schedule(update))
-
     def _apply(
         self, gradients: Mapping[Parameter, Value], lr: Value, store: SlotStore, model: Module
     ) -> None:
@@ -124,7 +118,7 @@ class Optimizer:
         raise NotImplementedError
 
     def _group_settings(self, model: Module) -> dict[Parameter, dict[str, Any]]:
-        weights = [(name, state) for name, state in model._named_state() if isinstance(state, Parameter)]
+        weights = [(name, state) for name, state in named_state(model) if isinstance(state, Parameter)]
         grouped: dict[Parameter, dict[str, Any]] = {}
         for pattern, settings in (self.groups or {}).items():
             members = [weight for name, weight in weights if _is_under(name, pattern)]
@@ -146,6 +140,18 @@ class Optimizer:
                 "A group's lr needs an optimizer whose own lr is above 0. Freeze the other weights."
             )
         return rule, rule.lr / base if "lr" in settings else 1.0
+
+
+def rate_after(optimizer: Optimizer, updates: int) -> float:
+    if optimizer.schedule is None:
+        return optimizer.lr
+    return optimizer.lr * in_range("The schedule's factor", optimizer.schedule(updates))
+
+
+def trace_update(
+    optimizer: Optimizer, gradients: Mapping[Parameter, Value], lr: Value, store: SlotStore, model: Module
+) -> None:
+    optimizer._apply(gradients, lr, store, model)
 
 
 def decayed(g: Value, w: Value, weight_decay: float) -> Value:

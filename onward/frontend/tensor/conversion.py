@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from onward.frontend.tensor.base import TensorBase, wrap
 from onward.frontend.tensor.promotion import as_dtype
-from onward.ir.own_ops import stop_gradient
+from onward.ir.ops.gradients import stop_gradient
 from onward.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, INT64
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from onward.errors import OnwardError, ShapeError
 from onward.frontend.tensor.base import TensorBase, as_value, broadcast_shape, wrap
 from onward.frontend.tensor.promotion import as_type, floating, promoted
 from onward.ir import Value, op
-from onward.ir.own_ops import stop_gradient
+from onward.ir.ops.gradients import stop_gradient
 from onward.ir.types import BOOL
 
 if TYPE_CHECKING:

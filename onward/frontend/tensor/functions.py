@@ -12,7 +12,7 @@ from onward.frontend.tensor.base import as_value, integers
 from onward.frontend.tensor.elementwise import select
 from onward.frontend.tensor.promotion import as_dtype, as_type, promoted
 from onward.ir import Value, constant, op
-from onward.ir.indexing import iota
+from onward.ir.ops.indexing import iota
 from onward.ir.types import FLOAT32, FLOAT64, INT64
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from onward.errors import ShapeError
 from onward.frontend.tensor.base import Dims, TensorBase, integers, wrap
 from onward.ir import emit, op
-from onward.ir.indexing import flipped
+from onward.ir.ops.indexing import flipped
 
 if TYPE_CHECKING:
     from onward.frontend.tensor import Tensor

@@ -1,6 +1,6 @@
 """Reading ONNX graphs of any opset into the IR."""
 
-from onward.ir.reading import (
+from onward.ir.reading.opsets import (
     attention,
     classical,
     control,

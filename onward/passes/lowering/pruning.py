@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from onward.ir import Graph, Node, Value, ancestors, emit, placeholder
 from onward.ir.bodies import bodies_of, graph_of
 from onward.ir.control import carried_count
-from onward.ir.recurrent import FORWARD
+from onward.ir.ops.recurrent import FORWARD
 
 
 def prune(graph: Graph) -> Graph:

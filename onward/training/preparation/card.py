@@ -7,7 +7,7 @@ from typing import Any
 
 from onward.data import DataInfo
 from onward.errors import ModelError
-from onward.frontend.imported.metadata import DATA_INFO_KEY, TRAINING_KEY
+from onward.frontend.imported.files.metadata import DATA_INFO_KEY, TRAINING_KEY
 from onward.training.preparation.needs import without_labels
 
 _FORMAT_VERSION = 1

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onward.data.files import opened, warn
+from onward.data.readers.files import opened, warn
 from onward.errors import DataError
 
 

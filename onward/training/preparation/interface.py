@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onward.data.arrays import needs_float64
+from onward.data.readers.arrays import needs_float64
 from onward.data.samples import UNNAMED_INPUT
 from onward.errors import DataError, OnwardError
 from onward.frontend.imported.interface import Port

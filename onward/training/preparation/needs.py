@@ -10,11 +10,11 @@ from onward.data import DataInfo, Samples
 from onward.data.request import Needs
 from onward.data.tokenizer import IDS, MASK, TYPES
 from onward.errors import DataError
+from onward.frontend.imported.analysis.structure import answering_outputs
 from onward.frontend.imported.interface import port_of
 from onward.frontend.imported.labels import Labels, own_labels
-from onward.frontend.imported.model import ImportedModel
-from onward.frontend.imported.structure import answering_outputs
-from onward.frontend.nn.module import Module
+from onward.frontend.imported.model import ImportedModel, analysis_of
+from onward.frontend.nn.module import Module, input_names
 from onward.ir import Array
 from onward.training.preparation.interface import Declared
 
@@ -24,7 +24,7 @@ _TOKEN_ROLES = (("mask", MASK), ("type", TYPES), ("segment", TYPES), ("position"
 
 
 def needs_of(model: ImportedModel) -> Needs:
-    file = model._file
+    file = analysis_of(model)
     rows = {port.name: Declared.of(port) for port in file.inputs}
     first = next(iter(rows.values()), Declared())
     columns = all(declared.row in ((), (1,)) for declared in rows.values())
@@ -45,7 +45,9 @@ def needs_of(model: ImportedModel) -> Needs:
 
 def output_width(model: Module) -> int | None:
     """How many numbers a row of the output that a loss reads has, if the file says so."""
-    ports = map(port_of, answering_outputs(model._file.graph)) if isinstance(model, ImportedModel) else []
+    ports = (
+        map(port_of, answering_outputs(analysis_of(model).graph)) if isinstance(model, ImportedModel) else []
+    )
     shape = next((port.shape for port in ports if "float" in port.dtype), None)
     if not shape or not all(isinstance(size, int) for size in shape[1:]):
         return None
@@ -64,16 +66,16 @@ def in_models_terms(samples: Samples, model: Module, info: DataInfo | None) -> S
     own_numbers = labels and isinstance(labels[0], int)
     if own_numbers and info and info.class_names and target is not None and target.dtype.kind == "i":
         known = (target >= 0) & (target < len(labels))
-        samples = samples._relabelled(np.where(known, np.take(labels, target, mode="clip"), target))
-    if info and info.tokenizer and IDS in samples._inputs:
-        roles = _token_roles(model._input_names())
-        samples = samples._converted(lambda given: {name: _token_input(given, role) for name, role in roles})
+        samples = samples.with_target(np.where(known, np.take(labels, target, mode="clip"), target))
+    if info and info.tokenizer and IDS in samples.input_names:
+        roles = _token_roles(input_names(model))
+        samples = samples.map_inputs(lambda given: {name: _token_input(given, role) for name, role in roles})
     return samples
 
 
 def _own_labels(model: Module) -> Labels:
     """Those in a file's graph. The names that a run stored come with its description of the data."""
-    return own_labels(model._file.labels) if isinstance(model, ImportedModel) else ()
+    return own_labels(analysis_of(model).labels) if isinstance(model, ImportedModel) else ()
 
 
 def _fills_nan(node: onnx_ir.Node) -> bool:

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from onward.data import DataInfo, Dataset
-from onward.data.files import warn
 from onward.data.held_out import Split
+from onward.data.readers.files import warn
 from onward.errors import OnwardError
 from onward.ir import Array
 
@@ -43,4 +43,4 @@ def _unseen_rows(data: Dataset, stored: DataInfo | None) -> Array | None:
 
 
 def _parted(data: Dataset, held: Array) -> Dataset:
-    return replace(data, train=data.train._subset(~held), val=data.train._subset(held))
+    return replace(data, train=data.train.subset(~held), val=data.train.subset(held))

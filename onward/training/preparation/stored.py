@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from onward.data import DataInfo, Dataset, Samples
-from onward.data.files import warn
-from onward.frontend.imported.metadata import DATA_INFO_KEY
-from onward.frontend.imported.model import ImportedModel
+from onward.data.readers.files import warn
+from onward.frontend.imported.files.metadata import DATA_INFO_KEY
+from onward.frontend.imported.model import ImportedModel, analysis_of
 from onward.frontend.losses import LOSSES, Loss
 from onward.frontend.nn.module import Module
 from onward.training.preparation.card import Card
@@ -14,7 +14,9 @@ from onward.training.preparation.splits import split_as_in_training
 
 
 def card_of(model: Module) -> Card:
-    return Card.from_metadata(model._file.original.metadata_props if isinstance(model, ImportedModel) else {})
+    return Card.from_metadata(
+        analysis_of(model).original.metadata_props if isinstance(model, ImportedModel) else {}
+    )
 
 
 def rows_to_score(data: Dataset, model: Module) -> Samples:
@@ -29,7 +31,7 @@ def rows_to_score(data: Dataset, model: Module) -> Samples:
 
 def prepared_for(model: Module, samples: Samples) -> Samples:
     """Rows as a reader gave them are fitted to a file. The user's own are taken as ready."""
-    info = samples._read_as
+    info = samples.read_as
     if info is None or not isinstance(model, ImportedModel):
         return samples
     card = card_of(model)
@@ -55,7 +57,7 @@ def note_training(model: Module, info: DataInfo | None, loss: Loss) -> dict[str,
     card = replace(old, info=info or (old.info and replace(old.info, split=None)))
     metadata = (card if name == old.loss else replace(card, loss=name, loss_options={})).to_metadata()
     if isinstance(model, ImportedModel) and old != Card():
-        model._file.original.metadata_props.update(metadata)
+        analysis_of(model).original.metadata_props.update(metadata)
     return metadata
 
 

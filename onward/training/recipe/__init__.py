@@ -1,12 +1,9 @@
 """What `fit` does for `optim.FineTune`: the head first, frozen BatchNorm statistics, and a schedule."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from onward.errors import OnwardWarning
 from onward.frontend.imported.pretrained import is_pretrained, moving_statistics
@@ -17,16 +14,14 @@ from onward.training.feeds import Feed, RowFeed
 from onward.training.plan import Plan
 from onward.training.progress import Progress
 from onward.training.recipe.start import start
-
-if TYPE_CHECKING:
-    from onward.training.trainer import Trainer
+from onward.training.step.stepper import Stepper
 
 _WARMUP_SHARE, _SHORTEST_WARMUP = 0.1, 10
 
 
 @contextmanager
 def fine_tuning(
-    trainer: Trainer,
+    stepper: Stepper,
     feed: Feed,
     plan: Plan,
     progress: Progress,
@@ -35,19 +30,19 @@ def fine_tuning(
     say: Callable[[str], None],
 ) -> Iterator[None]:
     """Around the epochs of a run. One that is resumed has its head and its rates from the checkpoint."""
-    model, optimizer = trainer.model, trainer.optimizer
+    model, optimizer = stepper.model, stepper.optimizer
     statistics, own_schedule = moving_statistics(model), optimizer.schedule
     try:
         # Small batches of other images would replace the statistics that the later layers were trained on.
         for statistic in statistics:
             statistic.frozen = True
-        optimizer.schedule = own_schedule or _schedule(trainer, feed, plan, progress)
+        optimizer.schedule = own_schedule or _schedule(stepper, feed, plan, progress)
         if not progress.updates and is_pretrained(model) is False:
             message = "The weights look random, and FineTune's rates are too low to train from scratch."
             warnings.warn(message, OnwardWarning, stacklevel=6)
         if rereadable and not progress.updates:
-            start(trainer, feed, say)
-        set_rates(model, trainer._state.slots)
+            start(stepper, feed, say)
+        set_rates(model, stepper.state.slots)
         yield
     finally:
         optimizer.schedule = own_schedule
@@ -59,10 +54,10 @@ def count_warmup(updates: int) -> int:
     return max(int(_WARMUP_SHARE * updates), _SHORTEST_WARMUP)
 
 
-def _schedule(trainer: Trainer, feed: Feed, plan: Plan, progress: Progress) -> Schedule:
+def _schedule(stepper: Stepper, feed: Feed, plan: Plan, progress: Progress) -> Schedule:
     """Counts from the start of this run, which need not be the trainer's first."""
     per_update = (
-        trainer._accumulate * trainer.world_size * (plan.batch_size if isinstance(feed, RowFeed) else 1)
+        stepper.accumulate * stepper.world.world_size * (plan.batch_size if isinstance(feed, RowFeed) else 1)
     )
     per_epoch = math.ceil((feed.length or 0) / per_update)
     first = progress.updates - len(progress.history) * per_epoch - math.ceil(progress.place / per_update)

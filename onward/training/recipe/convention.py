@@ -1,17 +1,15 @@
 """Finds out how a pretrained file wants its pixels scaled."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from onward.data import Samples
-from onward.data.files import warn
-from onward.frontend.imported.model import ImportedModel
+from onward.data.readers.files import warn
+from onward.frontend.imported.model import ImportedModel, analysis_of, path_of
 from onward.training.preparation.card import Card
 from onward.training.preparation.fitting import fitted
 from onward.training.preparation.image_config import (
@@ -25,9 +23,7 @@ from onward.training.preparation.image_config import (
 )
 from onward.training.preparation.stored import card_of
 from onward.training.recipe.probe import Prober, draw_batches
-
-if TYPE_CHECKING:
-    from onward.training.trainer import Trainer
+from onward.training.step.stepper import Stepper
 
 _FEWEST_ROWS, _MOST_ROWS, _ROWS_PER_CLASS = 320, 1024, 8
 _LEAST_GAIN = 0.03  # of the loss
@@ -35,10 +31,10 @@ _ROUNDING = 0.01
 
 
 def with_convention(
-    trainer: Trainer, rows: Samples, card: Card, origin: str, notes: Mapping[str, Any]
+    stepper: Stepper, rows: Samples, card: Card, origin: str, notes: Mapping[str, Any]
 ) -> tuple[Card, str]:
     """`card` with a mean and a deviation, and a line that gives the reason. `notes` are a resumed run's."""
-    model = trainer.model
+    model = stepper.model
     assert isinstance(model, ImportedModel) and card.info is not None
 
     def rows_for(convention: Convention) -> Samples:
@@ -49,12 +45,12 @@ def with_convention(
         found, reason = Convention(mean, std), "as when the run began"
     elif not _is_in_unit_range(rows):
         return card, "as they are in the data, which has scaled them already"
-    elif "int" in model._file.inputs[0].dtype:
+    elif "int" in analysis_of(model).inputs[0].dtype:
         found, reason = BYTES, "since the file takes integers"
-    elif model._path and (config := read_config(model._path)) and _fits(config, rows_for(UNIT)):
+    elif (path := path_of(model)) and (config := read_config(path)) and _fits(config, rows_for(UNIT)):
         found, reason = config.convention, f"from {config.path.name}"
     else:
-        found, reason = _probed(trainer, rows_for, card.info.classes)
+        found, reason = _probed(stepper, rows_for, card.info.classes)
     return replace(card, **vars(found)), f"{found}: {reason}"
 
 
@@ -76,28 +72,28 @@ def _fits(config: ImageConfig, rows: Samples) -> bool:
 
 
 def store_convention(
-    trainer: Trainer, rows: Samples, notes: Mapping[str, Any], say: Callable[[str], None]
+    stepper: Stepper, rows: Samples, notes: Mapping[str, Any], say: Callable[[str], None]
 ) -> dict[str, Any] | None:
     """For a reader's images and a file that has stored nothing yet. Returns the notes for a checkpoint.
 
     The file's metadata gets the convention, so `evaluate`, `export` and the commands follow it.
     """
-    model, info = trainer.model, rows._read_as
+    model, info = stepper.model, rows.read_as
     if not (isinstance(model, ImportedModel) and info and info.kind == "image"):
         return None
-    if (card := card_of(model)) == Card() and not trainer._updates:
-        card, line = with_convention(trainer, rows, Card(replace(info, class_names=None)), "The data", notes)
-        model._file.original.metadata_props.update(card.to_metadata())
+    if (card := card_of(model)) == Card() and not stepper.updates:
+        card, line = with_convention(stepper, rows, Card(replace(info, class_names=None)), "The data", notes)
+        analysis_of(model).original.metadata_props.update(card.to_metadata())
         say(f"Pixels: {line}.")
     return {"mean": card.mean, "std": card.std}
 
 
 def _probed(
-    trainer: Trainer, rows_for: Callable[[Convention], Samples], classes: int | None
+    stepper: Stepper, rows_for: Callable[[Convention], Samples], classes: int | None
 ) -> tuple[Convention, str]:
     """The convention under which a linear probe does best, if that is clearly not 0..1, and the evidence."""
     count = min(max(_FEWEST_ROWS, _ROWS_PER_CLASS * (classes or 0)), _MOST_ROWS)
-    prober = Prober(trainer, next(draw_batches(rows_for(UNIT), count))[0])
+    prober = Prober(stepper, next(draw_batches(rows_for(UNIT), count))[0])
     candidates = [*RANGES, IMAGENET] if _has_channels(rows_for(UNIT), 3) else [*RANGES]
     fits = {
         each: probe.fit for each in candidates if (probe := prober.probe(draw_batches(rows_for(each), count)))
@@ -109,7 +105,7 @@ def _probed(
     is_clear = gains.mean() > max(
         2 * gains.std() / math.sqrt(len(gains)), _LEAST_GAIN * fits[UNIT].losses.mean()
     )
-    best = candidates[trainer._world.share(candidates.index(best) if is_clear else 0)[0]]
+    best = candidates[stepper.world.share(candidates.index(best) if is_clear else 0)[0]]
     if best == UNIT:
         return UNIT, "no other convention did clearly better in a probe"
     found, plain = (

@@ -1,28 +1,26 @@
 """Runs the body of a model on training rows, and fits a linear layer to the features that come out."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onward.data import Samples
-from onward.frontend.compiler import prepared
 from onward.frontend.inputs import call_traced, inputs_of, types_of
+from onward.frontend.jit.compiled import Compiled
 from onward.frontend.losses.base import Criterion, float_outputs
 from onward.frontend.losses.binary import BCELoss
 from onward.frontend.losses.classes import CrossEntropyLoss
 from onward.frontend.losses.regression import HuberLoss, L1Loss, MSELoss
-from onward.frontend.trace import NeedsDataError, Trace, unused_name
+from onward.frontend.nn.module import host_target
+from onward.frontend.tensor import Tensor
+from onward.frontend.trace import NeedsDataError, Trace
 from onward.ir import Array
 from onward.runtime import exclusively
 from onward.training.evaluation import inference_batch_size
 from onward.training.recipe.head import Head, find_head
 from onward.training.recipe.ridge import Kind, LinearFit, fit_linear
-
-if TYPE_CHECKING:
-    from onward.training.trainer import Trainer
+from onward.training.step.stepper import Stepper
 
 Pair = tuple[Any, Array | None]
 
@@ -50,21 +48,20 @@ class Prober:
     """Compiles the body once, for the first batch that it sees."""
 
     @exclusively
-    def __init__(self, trainer: Trainer, example: Any) -> None:
-        self._trainer, inputs = trainer, inputs_of(trainer.model, example)
+    def __init__(self, stepper: Stepper, example: Any) -> None:
+        self._stepper, inputs = stepper, inputs_of(stepper.model, example)
         self._shapes = [array.shape for array in inputs.values()]
         with Trace().active() as trace:
             try:
                 self._head = find_head(
-                    float_outputs(call_traced(trainer.model, types_of(inputs), trace))[0], trace
+                    float_outputs(call_traced(stepper.model, types_of(inputs), trace))[0], trace
                 )
             except NeedsDataError:
                 self._head = None
             if self._head is None:
                 return
-            features = self._head.features.astype(np.float32)
-            outputs = prepared(trace, {unused_name("features", trace.feeds): features})
-        self._body = trainer._compile(trace, outputs).run
+            features = Tensor(self._head.features.astype(np.float32))
+            self._body = Compiled(trace, features, stepper.state.names(), stepper.jit.choice)
 
     def probe(self, batches: Iterable[Pair]) -> Probe | None:
         """None if the model has no such head, or the loss no targets that a regression could fit."""
@@ -72,7 +69,7 @@ class Prober:
             return None
         features, targets, elements = [], [], 0
         for x, y in batches:
-            found = None if y is None else _dense_targets(self._trainer, y, self._head.outputs)
+            found = None if y is None else _dense_targets(self._stepper, y, self._head.outputs)
             if found is None:
                 return None
             kind, dense, counted = found
@@ -89,18 +86,18 @@ class Prober:
     @exclusively
     def _features(self, x: Any) -> Array | None:
         """A short batch is filled up. One of another shape is not worth a compilation."""
-        arrays = list(inputs_of(self._trainer.model, x).values())
+        arrays = list(inputs_of(self._stepper.model, x).values())
         rows, row_shapes = len(arrays[0]), [array.shape[1:] for array in arrays]
         if not 0 < rows <= self._shapes[0][0] or row_shapes != [shape[1:] for shape in self._shapes]:
             return None
         filled = [np.resize(array, shape) for array, shape in zip(arrays, self._shapes, strict=True)]
-        (features,) = self._body(filled).values()
+        features: Array = self._body(filled)
         return features[:rows]
 
 
-def _dense_targets(trainer: Trainer, y: Array, outputs: int) -> tuple[Kind, Array, Array] | None:
+def _dense_targets(stepper: Stepper, y: Array, outputs: int) -> tuple[Kind, Array, Array] | None:
     """What the targets are, a vector for each row that counts, and which rows those are."""
-    loss, y = trainer._tracer.loss, trainer.model._host_target(y)
+    loss, y = stepper.loss, host_target(stepper.model, y)
     y, every = y.reshape(len(y), -1), np.ones(len(y), bool)
     chooses = isinstance(loss, CrossEntropyLoss) or not isinstance(loss, Criterion)
     if chooses and y.dtype.kind in "iu" and y.shape[1] == 1 < outputs:

@@ -1,65 +1,62 @@
 """The start of fine-tuning: the head is fitted alone, and the rates are tried on a few updates."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from onward.frontend.imported.pretrained import new_parameters
 from onward.frontend.inputs import count_rows, inputs_of
+from onward.frontend.nn.module import state_names
 from onward.frontend.optim.fine_tune import scale_rates, set_rates
 from onward.ir import Array
-from onward.training.agreement import take_from_rank_zero
 from onward.training.baseline import constant_loss
+from onward.training.checkpoint.snapshot import capture, restore
+from onward.training.exchange.rank_checks import take_from_rank_zero
 from onward.training.feeds import Feed, RowFeed
 from onward.training.recipe.probe import Pair, Probe, Prober, draw_batches
 from onward.training.recipe.ridge import row_losses
 from onward.training.score import Score
-from onward.training.snapshot import capture, restore
+from onward.training.step.stepper import Stepper
 from onward.training.updates import run_updates
-
-if TYPE_CHECKING:
-    from onward.training.trainer import Trainer
 
 _PROBED_ROWS = 2048
 _TRIAL_UPDATES, _SLOWDOWNS = 4, (1, 3, 9, 27, 81)
 _WRECKED = 1.5  # times the loss of a constant answer
 
 
-def start(trainer: Trainer, feed: Feed, say: Callable[[str], None]) -> None:
+def start(stepper: Stepper, feed: Feed, say: Callable[[str], None]) -> None:
     batches = (
         draw_batches(feed.samples, _PROBED_ROWS)
         if isinstance(feed, RowFeed)
-        else _first_batches(trainer, feed)
+        else _first_batches(stepper, feed)
     )
     first = next(batches, None)
-    probe = first and Prober(trainer, first[0]).probe(chain([first], batches))
+    probe = first and Prober(stepper, first[0]).probe(chain([first], batches))
     # The ranks may have seen other batches, so rank 0 decides.
-    heads = trainer._world.share(_take_head(trainer, probe, first, say) if probe and first else None)
-    named = dict(trainer.model.named_parameters())
+    heads = stepper.world.share(_take_head(stepper, probe, first, say) if probe and first else None)
+    named = dict(stepper.model.named_parameters())
     changed = sorted({name for head in heads if head for name in head["scales"]})
-    take_from_rank_zero(trainer._world, (named[name] for name in changed))
+    take_from_rank_zero(stepper.world, (named[name] for name in changed))
     if head := heads[0]:
-        set_rates(trainer.model, trainer._state.slots, {named[name]: x for name, x in head["scales"].items()})
+        set_rates(stepper.model, stepper.state.slots, {named[name]: x for name, x in head["scales"].items()})
     if head and head["constant_loss"]:
-        _try_rates(trainer, feed, head["constant_loss"], say)
+        _try_rates(stepper, feed, head["constant_loss"], say)
 
 
-def _first_batches(trainer: Trainer, feed: Feed) -> Iterator[Pair]:
+def _first_batches(stepper: Stepper, feed: Feed) -> Iterator[Pair]:
     rows = 0
     for x, y, _ in feed.epoch():
-        if count := count_rows(inputs_of(trainer.model, x)):
+        if count := count_rows(inputs_of(stepper.model, x)):
             yield x, y
         if (rows := rows + count) >= _PROBED_ROWS:
             return
 
 
 def _take_head(
-    trainer: Trainer, probe: Probe, check: Pair, say: Callable[[str], None]
+    stepper: Stepper, probe: Probe, check: Pair, say: Callable[[str], None]
 ) -> dict[str, Any] | None:
     """Gives the model the fitted head, unless its own is of use. None if it ends with no useful head.
 
@@ -70,14 +67,14 @@ def _take_head(
         return None
     # On very few rows, even a fit that cannot prove itself is better than random weights.
     rows, features = probe.features.shape
-    is_first_guess = rows <= features and weight.parameter in new_parameters(trainer.model)
+    is_first_guess = rows <= features and weight.parameter in new_parameters(stepper.model)
     if not (fit.beats_constant or is_first_guess):
         return None
 
     def loss_with(new_weight: Array, new_bias: Array) -> float:
         weight.write(new_weight)
         bias.write(new_bias)
-        return trainer._score(*check).loss
+        return stepper.score(*check).loss
 
     own = weight.read(), bias.read()
     own_loss = row_losses(probe.features @ own[0].T + own[1], probe.targets, probe.kind).mean()
@@ -90,30 +87,30 @@ def _take_head(
     # Adam moves all of a row's weights at once, which must not outweigh the spread of the answers.
     matrix, sizes = weight.read(), np.abs(probe.features).mean(0)
     scale = min(np.sqrt(np.mean(matrix**2)), 2 * (probe.features @ matrix.T).std(0).max() / sizes.sum())
-    names = trainer.model._state_names()
+    names = state_names(stepper.model)
     scales = {names[weight.parameter]: float(scale), names[bias.parameter]: float(scale * sizes.mean())}
     targets = probe.targets.argmax(1) if probe.kind == "classes" else probe.targets
-    return {"scales": scales, "constant_loss": constant_loss(targets, trainer._tracer.loss)}
+    return {"scales": scales, "constant_loss": constant_loss(targets, stepper.loss)}
 
 
-def _try_rates(trainer: Trainer, feed: Feed, constant: float, say: Callable[[str], None]) -> None:
+def _try_rates(stepper: Stepper, feed: Feed, constant: float, say: Callable[[str], None]) -> None:
     """Lowers all rates until a few updates, which are then undone, no longer wreck the model.
 
     `constant` is the loss of a constant answer. A head that was fitted to faint features magnifies
     every change of the body.
     """
-    optimizer, snapshot = trainer.optimizer, capture(trainer)
+    optimizer, snapshot = stepper.optimizer, capture(stepper)
 
     @cache
     def loss_at(factor: float) -> float:
         schedule, optimizer.schedule = optimizer.schedule, lambda _: factor
         try:
-            epochs = (run_updates(trainer, feed.epoch(epoch)) for epoch in range(_TRIAL_UPDATES))
+            epochs = (run_updates(stepper, feed.epoch(epoch)) for epoch in range(_TRIAL_UPDATES))
             scores = [score for _, score in islice(chain.from_iterable(epochs), _TRIAL_UPDATES)]
             return sum(scores[1:], Score()).loss
         finally:
             optimizer.schedule = schedule
-            restore(trainer, snapshot, 0)
+            restore(stepper, snapshot, 0)
 
     def is_safe(slowdown: int) -> bool:
         """The batches may just be hard ones, which a rate of 0 shows."""
@@ -121,5 +118,5 @@ def _try_rates(trainer: Trainer, feed: Feed, constant: float, say: Callable[[str
         return loss <= _WRECKED * constant or loss <= _WRECKED * loss_at(0)
 
     if (slowdown := next(filter(is_safe, _SLOWDOWNS[:-1]), _SLOWDOWNS[-1])) > 1:
-        scale_rates(trainer._state.slots, 1 / slowdown)
+        scale_rates(stepper.state.slots, 1 / slowdown)
         say(f"Trial updates undid the head's work, so the rates are {slowdown} times lower.")

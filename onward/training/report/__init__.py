@@ -5,13 +5,13 @@ from contextlib import suppress
 import numpy as np
 
 from onward.ir import Array
+from onward.training.checkpoint.run_folder import RunFolder
+from onward.training.checkpoint.snapshot import Arrays
 from onward.training.plan import Plan
 from onward.training.progress import Progress, best_epoch
 from onward.training.report.page import Subject, render
 from onward.training.report.subject import describe_run
 from onward.training.report.tensorboard import EventLog
-from onward.training.run_folder import RunFolder
-from onward.training.snapshot import Arrays
 
 __all__ = ["Report", "describe_run"]
 

@@ -1,47 +1,43 @@
 """Describes a run for its report."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onward.data import Dataset
 from onward.frontend.losses import IGNORED
 from onward.training.feeds import Feed, RowFeed
 from onward.training.plan import Plan
 from onward.training.report.page import Subject
-
-if TYPE_CHECKING:
-    from onward.training.trainer import Trainer
+from onward.training.step.stepper import Stepper
 
 _LONGEST_VALUE = 160
 _TITLES = {"lr": "learning rate", "weight": "loss weights"}
 
 
 def describe_run(
-    name: str, about: str | None, trainer: Trainer, data: Any, feeds: tuple[Feed, Feed | None], plan: Plan
+    name: str, about: str | None, stepper: Stepper, data: Any, feeds: tuple[Feed, Feed | None], plan: Plan
 ) -> Subject:
     """`data` is what `fit` was given, and `feeds` are its training and held-out parts."""
-    model, (train, val) = trainer.model, feeds
+    model, (train, val) = stepper.model, feeds
     named = data if isinstance(data, Dataset) else None
     sizes = [(math.prod(p.shape), p.frozen) for _, p in model.named_parameters()]
     total, frozen = sum(size for size, _ in sizes), sum(size for size, frozen in sizes if frozen)
-    ranks, monitor = trainer.world_size, plan.monitored(validated=val is not None)
+    ranks, monitor = stepper.world.world_size, plan.monitored(validated=val is not None)
     settings = {
         "parameters": f"{total:,}" + (f", of which {total - frozen:,} train" if frozen else ""),
         "training data": _amount(train),
         "held out": _amount(val) if val else "none",
         "batch size": plan.batch_size if isinstance(train, RowFeed) else None,
-        "accumulation": f"{trainer._accumulate} batches" if trainer._accumulate > 1 else None,
+        "accumulation": f"{stepper.accumulate} batches" if stepper.accumulate > 1 else None,
         "ranks": ranks if ranks > 1 else None,
-        **_options("loss", trainer._tracer.loss),
-        **_options("optimizer", trainer.optimizer),
+        **_options("loss", stepper.loss),
+        **_options("optimizer", stepper.optimizer),
         "patience": plan.patience,
         "best by": monitor if plan.keep_best or plan.patience else None,
-        "precision": trainer._tracer.precision.dtype.name,
-        "device": f"{trainer._device}, "
-        + ("op by op" if trainer._kernels else f"{trainer._target.name} target"),
-        "seed": int(trainer._state.seed.numpy()),
+        "precision": stepper.tracer.precision.name,
+        "device": f"{stepper.jit.choice.backend.device}, "
+        + ("op by op" if stepper.eager else f"{stepper.jit.choice.backend.name} target"),
+        "seed": int(stepper.state.seed.numpy()),
     }
     labels = (named and named.info.class_names) or getattr(model, "classes", None)
     return Subject(

@@ -7,7 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import onward
 from onward.errors import ModelError
-from onward.frontend.imported import saving, validation
+from onward.frontend.imported.files import saving, validation
 from tests.frontend.imported.files_and_runs import (
     close,
     dense,

@@ -7,6 +7,7 @@ from onnx import helper, numpy_helper
 
 import onward
 from onward import nn, passes
+from onward.backends import STANDARD
 from onward.errors import DataError, ShapeError
 from onward.frontend.tensor import Tensor
 from onward.frontend.trace import Trace
@@ -278,7 +279,7 @@ def test_a_channels_last_interface_stays(tmp_path):
     close(run(back, x)[0], model(x), 1e-4)
     with Trace().active() as trace:
         y = model.freeze()(Tensor(trace.feed("x", type_of(x)))).value
-    compiled = passes.finish(passes.prepare(Graph(trace.feeds, {"y": y})), passes.STANDARD)
+    compiled = STANDARD.finish(passes.prepare(Graph(trace.feeds, {"y": y})))
     assert sum(node.op == "Transpose" for node in compiled.nodes) <= 2
 
 

@@ -6,7 +6,7 @@ import torch
 
 import onward
 from onward.frontend.tensor import Tensor
-from onward.frontend.trace import Trace
+from onward.frontend.trace import TRAINING, Trace
 from onward.ir import type_of
 from tests.frontend.imported.files_and_runs import (
     close,
@@ -118,7 +118,7 @@ def test_a_frozen_norm_in_a_loop_runs_as_in_inference():
 
 
 def test_a_norm_in_a_body_cannot_be_synchronised():
-    model, trace = onward.load(repeated(REPEATS["scan"])), Trace(training=True)
+    model, trace = onward.load(repeated(REPEATS["scan"])), Trace(TRAINING)
     trace.sync_batchnorm = True
     with trace.active(), pytest.raises(onward.OnwardError, match=r"'norm'.*cannot be synchronised"):
         model(Tensor(trace.feed("x", type_of(X))))

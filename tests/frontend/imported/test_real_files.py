@@ -8,6 +8,7 @@ import pytest
 
 import onward
 from onward.data import load_dataset
+from onward.frontend.nn.module import input_names
 from tests.frontend.imported.files_and_runs import exported, run
 
 NAMES = [
@@ -105,7 +106,7 @@ def check_round_trip_and_training(path, tmp_path):
 
 def test_fit_on_text_and_missing_values(shared):
     model = onward.load(shared("onnx/skl_titanic.onnx"))
-    x = dict(zip(model._input_names(), inputs_for(onward.inspect(model).inputs, 40), strict=True))
+    x = dict(zip(input_names(model), inputs_for(onward.inspect(model).inputs, 40), strict=True))
     x["age"][::3] = np.nan
     data = (x, (x["sex"][:, 0] == "male").astype(int))
     trainer = onward.Trainer(model, "cross_entropy", onward.optim.Adam(lr=0.1))

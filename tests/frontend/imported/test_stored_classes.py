@@ -5,6 +5,7 @@ import pytest
 
 import onward
 from onward.errors import DataError
+from onward.frontend.imported.model import analysis_of
 from tests.cli.conftest import run as command
 from tests.frontend.imported.files_and_runs import dense, exported, normal, train
 
@@ -43,7 +44,7 @@ def test_the_names_go_with_the_old_head(run, tmp_path):
     assert onward.load(exported(model, tmp_path)).classes is None
     command("predict", tmp_path / "exported.onnx", run.parent / "rows.csv", "--out", tmp_path / "out.csv")
     assert set(np.loadtxt(tmp_path / "out.csv", delimiter=",", skiprows=1)[:, 1]) <= {0, 1, 2, 3}
-    first = next(node for node in model._file.nodes if node.op_type == "Relu")
+    first = next(node for node in analysis_of(model).nodes if node.op_type == "Relu")
     assert onward.load(run, outputs=first.outputs[0].name).classes is None
 
 

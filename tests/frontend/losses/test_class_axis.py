@@ -48,9 +48,11 @@ TAGGERS = {
 @pytest.mark.parametrize("name", TAGGERS)
 def test_a_perfect_tagger_on_as_many_tokens_as_classes(name):
     trainer, ids, confusion = trainer_of(onward.load(TAGGERS[name])), tokens(3), Confusion()
-    score = score_feed(trainer, feed_for_scoring(trainer, [(ids, ids % 3)]), confusion)
+    score = score_feed(trainer._stepper, feed_for_scoring(trainer._stepper, [(ids, ids % 3)]), confusion)
     assert score.accuracy == 1
-    assert confusion.cells(trainer._world).tolist() == [[c, c, (ids % 3 == c).sum()] for c in range(3)]
+    assert confusion.cells(trainer._stepper.world).tolist() == [
+        [c, c, (ids % 3 == c).sum()] for c in range(3)
+    ]
     assert trainer.step(ids, ids % 3) < 1e-3
 
 

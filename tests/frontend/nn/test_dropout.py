@@ -4,7 +4,7 @@ import pytest
 
 import onward
 from onward import nn, optim
-from onward.frontend.nn.dropout import dropout
+from onward.frontend.nn.layers.dropout import dropout
 
 
 class Probe(nn.Module):

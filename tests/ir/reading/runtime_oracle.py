@@ -5,6 +5,7 @@ import onnx_ir
 from onnx import helper, numpy_helper
 
 from onward import ir, passes
+from onward.backends import STANDARD
 from onward.ir.ort import open_session, plain_options, run_once
 from onward.ir.reading import Reader
 from tests.passes.autodiff.sample import Fixed
@@ -77,7 +78,7 @@ def outputs_and_gradients(forward, feeds, wrt):
     inputs = [forward.inputs[name] for name in wrt]
     found = passes.gradients([(outputs[i], ir.constant(g)) for i, g in cotangents.items()], inputs)
     results = {f"d{i}": ir.full(x.type, 0) if found[i] is None else found[i] for i, x in enumerate(inputs)}
-    graph = passes.finish(ir.Graph(forward.inputs, forward.outputs | results), passes.STANDARD)
+    graph = STANDARD.finish(ir.Graph(forward.inputs, forward.outputs | results))
     arrays = run_once(ir.to_proto(graph), feeds)
     return arrays[: len(outputs)], cotangents, arrays[len(outputs) :]
 

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import onward
-from onward import passes
+from onward.backends import STANDARD
 from onward.errors import ShapeError, UnsupportedError
 from onward.ir.ort import run_once
 from tests.frontend.differences import probe, stock_session
@@ -29,7 +29,7 @@ def check(text, opset=18, **given):
     """Returns the ops that the forward graph is left with."""
     model, feeds = parsed(text, opset, **given)
     assert_agrees(model, feeds, [name for name, x in feeds.items() if x.dtype.kind == "f"], step=2e-3)
-    return [node.op for node in passes.finish(read(model, feeds), passes.STANDARD).nodes]
+    return [node.op for node in STANDARD.finish(read(model, feeds)).nodes]
 
 
 def loop_text(inputs, operands, going, *, stacked=""):

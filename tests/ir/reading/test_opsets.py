@@ -6,7 +6,8 @@ import pytest
 from onnx.parser import parse_model
 from onnx.reference import ReferenceEvaluator
 
-from onward import ir, passes
+from onward import ir
+from onward.backends import STANDARD
 from onward.errors import ModelError, UnsupportedError
 from onward.ir.ort import open_session, plain_options, run_once
 from onward.ir.reading import Reader
@@ -26,7 +27,7 @@ def read(opset, nodes, x=X):
     source = onnx_ir.from_proto(parse(opset, nodes))
     given = ir.placeholder(ir.type_of(x))
     (y,) = Reader(source.opset_imports, {source.graph.inputs[0]: given}).read(source.graph)
-    return ir.to_proto(passes.finish(ir.Graph({"x": given}, {"y": y}), passes.STANDARD))
+    return ir.to_proto(STANDARD.finish(ir.Graph({"x": given}, {"y": y})))
 
 
 def result(opset, nodes, x=X):

@@ -6,8 +6,8 @@ import pytest
 
 import onward
 from onward.errors import ModelError, ShapeError, UnsupportedError
+from onward.ir.ops.recurrent import GATES
 from onward.ir.ort import run_once
-from onward.ir.recurrent import GATES
 from tests.ir.reading.runtime_oracle import Fed, assert_node_agrees, one_node, outputs_and_gradients, read
 from tests.passes.autodiff.sample import uniform
 

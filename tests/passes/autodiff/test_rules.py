@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from onward import ir, passes
-from onward.ir.collectives import SUM
+from onward.backends import PORTABLE, STANDARD
+from onward.backends.cuda import Cuda
+from onward.ir.ops.collectives import SUM
 from onward.passes.autodiff import registry
 from tests.graphs import run
 from tests.passes.autodiff.sample import Fixed
@@ -67,9 +69,9 @@ def assert_as_expected(found, expected):
 @pytest.mark.parametrize("sample", [pytest.param(s, id=f"{family}:{s}") for family, s in SAMPLES])
 def test_rule_agrees_with_pytorch(sample):
     graph, feeds, expected = differentiated(sample)
-    on_cuda = [passes.Target("cuda")] if "Conv" in sample.op or "Pool" in sample.op else []
-    for target in (passes.STANDARD, passes.Target(), *on_cuda):
-        assert_as_expected(run(passes.finish(graph, target), feeds), expected)
+    on_cuda = [Cuda()] if "Conv" in sample.op or "Pool" in sample.op else []
+    for target in (STANDARD, PORTABLE, *on_cuda):
+        assert_as_expected(run(target.finish(graph), feeds), expected)
 
 
 def test_every_rule_has_a_sample():

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onward import ir, passes
+from onward.backends import STANDARD
 from onward.ir.ort import run_once
 from onward.ir.types import FLOAT32
 
@@ -17,7 +18,7 @@ def backward(cut):
     parts = cut(x)
     seeds = {f"g{i}": ir.placeholder(part.type) for i, part in enumerate(parts)}
     (gradient,) = passes.gradients(zip(parts, seeds.values(), strict=True), [x])
-    return passes.finish(ir.Graph(seeds, {"dx": gradient}), passes.STANDARD)
+    return STANDARD.finish(ir.Graph(seeds, {"dx": gradient}))
 
 
 def test_the_rows_of_a_tensor_are_joined_without_sums():

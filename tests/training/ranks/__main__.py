@@ -8,7 +8,7 @@ import numpy as np
 
 import onward
 from onward.runtime import current_world
-from tests.runtime.cuda.stand_in import stand_in_gpu
+from tests.backends.cuda.stand_in import stand_in_gpu
 from tests.training.ranks import options, runs, scenarios
 
 folder, world = Path(sys.argv[1]), current_world()

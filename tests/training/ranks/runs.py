@@ -9,7 +9,7 @@ import onnx
 import onward
 from onward import nn, optim
 from onward.runtime import current_world
-from onward.training.checkpoint import Checkpoints
+from onward.training.checkpoint.files import Checkpoints
 from tests.training.ranks.scenarios import batches, deep
 
 X, Y, _ = next(batches((8,), [(22, 0, 0)]))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from onward.ir import Node, Value, emit
-from onward.ir.attention_ops import ATTENTION, ATTENTION_GRADIENT
+from onward.ir.ops.flash_attention import ATTENTION, ATTENTION_GRADIENT
 from onward.passes.autodiff.registry import joint
 
 

@@ -6,7 +6,12 @@ from typing import Any
 import numpy as np
 
 from onward.ir import Value, Window, array_of, constant, op
-from onward.ir.own_ops import conv_input_gradient, conv_transpose_window, conv_weight_gradient, conv_window
+from onward.ir.ops.gradients import (
+    conv_input_gradient,
+    conv_transpose_window,
+    conv_weight_gradient,
+    conv_window,
+)
 from onward.passes.autodiff.registry import define
 
 

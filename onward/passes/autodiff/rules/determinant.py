@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from onward.ir import TensorType, Value, constant, full, op
-from onward.ir.indexing import iota
+from onward.ir.ops.indexing import iota
 from onward.ir.types import BOOL, FLOAT32, FLOAT64
 from onward.passes.autodiff.registry import define
 

@@ -1,7 +1,7 @@
 """Ops that make a float tensor from integers and a few float operands."""
 
 from onward.ir import Value, emit, full, op
-from onward.ir.indexing import iota, padded
+from onward.ir.ops.indexing import iota, padded
 from onward.passes.autodiff.registry import define
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from onward.errors import UnsupportedError
 from onward.ir import Node, Shape, Value, array_of, full, op
-from onward.ir.indexing import padded, row_numbers, segment_sum
+from onward.ir.ops.indexing import padded, row_numbers, segment_sum
 from onward.ir.types import FLOAT32, FLOAT64, INT64
 from onward.passes.autodiff.registry import define, joint
 from onward.passes.autodiff.rules.gating import gated

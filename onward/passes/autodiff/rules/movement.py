@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onward.ir import Node, TensorType, Value, emit, full, ints_of, inverse_permutation, op
-from onward.ir.indexing import flipped, iota, padded, segment_sum
+from onward.ir.ops.indexing import flipped, iota, padded, segment_sum
 from onward.ir.types import INT64, Shape
 from onward.passes.autodiff.registry import define, joint
 

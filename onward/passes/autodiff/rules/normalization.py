@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from onward.ir import Node, Value, array_of, constant, op
-from onward.ir.normalization import (
+from onward.ir.ops.normalization import (
     BATCH_NORM,
     LAYER_NORM,
     batch_norm_gradient,

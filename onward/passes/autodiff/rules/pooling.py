@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from onward.ir import Node, TensorType, Value, Window, constant, emit, full, op
-from onward.ir.indexing import iota
-from onward.ir.own_ops import average_pool_gradient, max_pool_gradient, pool_window
+from onward.ir.ops.gradients import average_pool_gradient, max_pool_gradient, pool_window
+from onward.ir.ops.indexing import iota
 from onward.passes.autodiff.registry import composite, define
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from onward.errors import ShapeError
 from onward.ir import Node, TensorType, Value, emit, full, op
 from onward.ir.control import stack
-from onward.ir.recurrent import BACKWARD, FORWARD, GATES, cells_of, recurrent_forward
+from onward.ir.ops.recurrent import BACKWARD, FORWARD, GATES, cells_of, recurrent_forward
 from onward.ir.types import INT64
 from onward.passes.autodiff.registry import composite, joint
 

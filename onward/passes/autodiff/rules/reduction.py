@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward.ir import Value, constant, emit, ints_of, op
-from onward.ir.indexing import positions_along
+from onward.ir.ops.indexing import positions_along
 from onward.ir.types import INT64
 from onward.passes.autodiff.registry import define
 from onward.passes.autodiff.rules.gating import gated

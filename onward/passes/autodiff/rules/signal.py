@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onward.ir import Node, Value, array_of, constant, ints_of, op
-from onward.ir.indexing import along_axis, iota, positions_along, resized
+from onward.ir.ops.indexing import along_axis, iota, positions_along, resized
 from onward.ir.types import INT64
 from onward.passes.autodiff.registry import define, flat, joint
 from onward.passes.autodiff.rules.indexing import ungather

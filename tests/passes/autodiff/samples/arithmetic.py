@@ -5,7 +5,7 @@ import onnx
 import torch
 
 from onward.ir import constant, op
-from onward.ir.own_ops import scale_gradient
+from onward.ir.ops.gradients import scale_gradient
 from tests.passes.autodiff.sample import Fixed, Sample, tied, uniform
 
 ANYWHERE = "Neg Abs Exp Erf Sin Cos Atan Sinh Cosh Asinh"

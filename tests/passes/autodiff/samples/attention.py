@@ -3,7 +3,7 @@ from torch import tensor
 from torch.nn import functional as F
 
 from onward.ir import constant
-from onward.ir.attention_ops import ATTENTION, attention
+from onward.ir.ops.flash_attention import ATTENTION, attention
 from tests.passes.autodiff.sample import Sample, cross
 
 MASKS = {"none": None, "causal": np.tri(4, 5, 1, bool), "a blind query": np.tri(4, 5, -1, bool)}

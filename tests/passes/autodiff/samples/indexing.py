@@ -2,7 +2,7 @@ import numpy as np
 import torch
 
 from onward.ir import constant
-from onward.ir.indexing import segment_sum
+from onward.ir.ops.indexing import segment_sum
 from tests.passes.autodiff.sample import Sample, cross, tied
 
 ELEMENTS = np.array([[0, 2, 2], [-1, 0, 2]])

@@ -1,7 +1,8 @@
 import torch
 from torch.nn import functional as F
 
-from onward.ir import normalization, op
+from onward.ir import op
+from onward.ir.ops import normalization
 from tests.passes.autodiff.sample import Sample, cross, uniform
 
 

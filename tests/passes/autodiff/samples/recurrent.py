@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from onward.ir import emit
-from onward.ir.recurrent import DEFAULT_ACTIVATIONS, FORWARD, GATES
+from onward.ir.ops.recurrent import DEFAULT_ACTIVATIONS, FORWARD, GATES
 from tests.passes.autodiff.sample import Sample, cross
 
 STEPS, BATCH, FEATURES, WIDTH = 4, 3, 2, 5

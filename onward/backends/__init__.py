@@ -1,0 +1,7 @@
+"""Where a graph runs. Each backend has its lowerings, its kernels and what loads them. Internal."""
+
+from onward.backends.backend import Backend
+from onward.backends.choice import BackendChoice, find_device
+from onward.backends.portable import PORTABLE, STANDARD
+
+__all__ = ["PORTABLE", "STANDARD", "Backend", "BackendChoice", "find_device"]

@@ -1,0 +1,101 @@
+"""Chooses a device and a backend from the user's settings, and falls back when a backend fails."""
+
+import os
+import re
+import warnings
+from collections.abc import Collection, Mapping
+
+from onward.backends.backend import Backend, BackendUnavailable, Downgrade
+from onward.backends.cpu import Native
+from onward.backends.cuda import Cuda, probe
+from onward.backends.portable import PORTABLE
+from onward.errors import OnwardError, OnwardWarning
+from onward.ir import DType, Graph
+from onward.ir.types import FLOAT32
+from onward.passes import LEAN, MemoryPlan
+from onward.runtime import CPU, Device, Program, Variable
+
+TARGETS = ("auto", "portable", "native")
+
+
+class BackendChoice:
+    """The target `auto` is native for as long as that works, and portable from then on."""
+
+    def __init__(
+        self,
+        target: str | None,
+        device: Device,
+        threads: int,
+        *,
+        eager: bool = False,
+        precision: DType = FLOAT32,
+        quiet: bool = False,
+    ) -> None:
+        """With `quiet`, falling back draws no warning."""
+        self.threads, self._target, self._quiet = threads, _checked(target), quiet
+        self.backend: Backend = PORTABLE if device == CPU else Cuda(device=device)
+        applies = device == CPU and not eager
+        if self._target == "native" and not applies:
+            raise OnwardError(
+                "The native target compiles whole steps for the CPU. "
+                "Use it with --device cpu and without --no-graph, or use --target portable."
+            )
+        if self._target != "portable" and applies:
+            try:
+                self.backend = Native.for_this_machine(threads, precision)
+            except BackendUnavailable as error:
+                self._give_up(error)
+
+    def compile(
+        self, graph: Graph, feeds: Collection[str], state: Mapping[str, Variable], memory: MemoryPlan = LEAN
+    ) -> Program:
+        try:
+            return self.backend.program(self.backend.stages(graph, feeds, memory), state, self.threads)
+        except Downgrade as downgrade:
+            self.backend = downgrade.fallback
+            warnings.warn(str(downgrade), OnwardWarning, stacklevel=2)
+        except BackendUnavailable as error:
+            self._give_up(error)
+        return self.compile(graph, feeds, state, memory)
+
+    def _give_up(self, reason: BackendUnavailable) -> None:
+        if self._target == "native":
+            raise OnwardError(
+                f"The native target cannot be used: {reason}. To go without, use --target portable."
+            ) from None
+        self.backend = self.backend.without_kernels()
+        if not self._quiet:
+            warnings.warn(f"Training on the slower portable target: {reason}.", OnwardWarning, stacklevel=4)
+
+
+def find_device(name: str, local_rank: int = 0, local_size: int = 1) -> Device:
+    """The ranks of a host take one GPU each, counting up from the one that is named."""
+    asked = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", str(name).strip().lower())
+    if asked is None:
+        raise OnwardError(f"There is no device {name!r}. Use 'auto', 'cpu', 'cuda' or 'cuda:N'.")
+    if asked[0] == "cpu" or (asked[0] == "auto" and not probe.count_gpus()):
+        return CPU
+    first, count = int(asked[1] or 0), probe.count_gpus()
+    if count == 1 and os.environ.get("CUDA_VISIBLE_DEVICES"):  # as when a launcher deals the GPUs out
+        local_rank, local_size = 0, 1
+    obstacles = probe.what_is_missing()
+    if count and first + local_size > count:
+        wanted = f"cuda:{first}" + (f" to cuda:{first + local_size - 1}" if local_size > 1 else "")
+        obstacles.append(f"This needs {wanted}, but the last GPU of this host is cuda:{count - 1}.")
+    obstacles = obstacles or probe.why_kernels_fail(first + local_rank)
+    if not obstacles:
+        return Device("cuda", first + local_rank)
+    if asked[0] != "auto":
+        raise OnwardError(f"CUDA cannot be used. {' '.join(obstacles)} To go without, use --device cpu.")
+    warnings.warn(
+        f"Training on the CPU, though there is a GPU. {' '.join(obstacles)}", OnwardWarning, stacklevel=3
+    )
+    return CPU
+
+
+def _checked(name: str | None) -> str:
+    source = "" if name is not None else " (from the variable ONWARD_TARGET)"
+    given = name if name is not None else os.environ.get("ONWARD_TARGET") or "auto"
+    if (found := str(given).strip().lower()) not in TARGETS:
+        raise OnwardError(f"There is no target {given!r}{source}. Use 'auto', 'portable' or 'native'.")
+    return found

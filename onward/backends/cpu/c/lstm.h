@@ -1,0 +1,159 @@
+/* The recurrence of a plain LSTM, forward or backward, as in backends/portable/cells.py.
+
+   Each thread takes a part through all time steps: some rows of the batch, and some units of their states. Rows
+   do not meet. Parts with the same rows wait for each other once in a time step. */
+#include <sched.h>
+
+#include "functions.h"
+#include "recurrence.h"
+
+typedef struct {
+    int32_t steps, batch, width;
+    int32_t is_backward, saves;
+    int32_t count, siblings; /* of all parts, and of neighbouring ones with the same rows */
+    Table parts;
+} Sweep;
+
+enum { GATES = 4 }; /* input, output, forget, cell */
+enum { EARLIER_H, TO_I, TO_O, TO_F, TO_G, TO_CELL, TO_EARLIER_CELL };
+/* The inputs and outputs of each direction. `LENGTHS` is int64 and within the sequence. */
+enum { R = 1, LENGTHS, INPUT_GATES, INITIAL_H, INITIAL_C };
+enum { Y, LAST_H, LAST_C, SAVED };
+enum { G_Y = LENGTHS + 1, G_LAST_H, G_LAST_C, FACTORS };
+enum { G_GATES, G_BIAS, G_INITIAL_H, G_INITIAL_C };
+
+#define IN(which) ((const float *)call->in[which])
+#define OUT(which) ((float *)call->out[which])
+
+/* How many time steps a part has done. Each has two lines of the cache to itself. */
+typedef struct {
+    _Alignas(128) int steps;
+} Progress;
+
+enum { SPINS = 1 << 12 };
+
+static void wait_for(const Progress *part, int steps) {
+    for (int spin = 0; __atomic_load_n(&part->steps, __ATOMIC_ACQUIRE) < steps; spin++)
+        if (spin > SPINS) sched_yield(); /* the other thread may need this core */
+}
+
+/* `n` units of one row. `z` is the state's share of their gates, which lie `apart`, and `xw` the input's.
+   `at` is their place in a sequence of states, and `cell` their running state. */
+INLINE void forward_units(const Call *call, const float *z, size_t apart, const float *xw, const float *h,
+                          float *cell, size_t at, int n) {
+    const Sweep *s = call->in[0];
+#define GATE(which) (load_f32(z + which * apart, n) + load_f32(xw + which * (size_t)s->width, n))
+    f32v i = sigmoid_f32(GATE(0)), o = sigmoid_f32(GATE(1)), f = sigmoid_f32(GATE(2)), g = tanh_f32(GATE(3));
+    f32v kept = load_f32(cell, n) * f, written = g * i, c = kept + written;
+    f32v squashed = tanh_f32(c), y = squashed * o;
+    store_f32(cell, c, n), store_f32(OUT(Y) + at, y, n);
+    if (!s->saves) return;
+    store_f32(OUT(SAVED + EARLIER_H) + at, load_f32(h, n), n);
+    store_f32(OUT(SAVED + TO_I) + at, written - written * i, n);
+    store_f32(OUT(SAVED + TO_O) + at, y - y * o, n);
+    store_f32(OUT(SAVED + TO_F) + at, kept - kept * f, n);
+    store_f32(OUT(SAVED + TO_G) + at, i - written * g, n);
+    store_f32(OUT(SAVED + TO_CELL) + at, o - y * squashed, n);
+    store_f32(OUT(SAVED + TO_EARLIER_CELL) + at, f, n);
+}
+
+/* Past its length a row's results and factors are zero, and its last states stay. */
+static void forward(const Sweep *s, const Call *call, const Part *p, int number, int t) {
+    const size_t width = s->width, states = s->batch * width;
+    const size_t units = p->units.end - p->units.start, bytes = units * sizeof(float);
+    const int64_t *lengths = call->in[LENGTHS];
+    const float *h = t ? OUT(Y) + (t - 1) * states : IN(INITIAL_H), *z = scratch_at(call, p->result);
+    multiply(call, p, number, h + p->rows.start * width, t);
+    for (size_t row = p->rows.start; row < p->rows.end; row++, z += GATES * units) {
+        const size_t own = row * width + p->units.start, at = t * states + own;
+        float *cell = OUT(LAST_C) + own;
+        if (!t && lengths[row]) memcpy(cell, IN(INITIAL_C) + own, bytes);
+        if (!t && !lengths[row]) memset(OUT(LAST_H) + own, 0, bytes), memset(cell, 0, bytes);
+        if (t >= lengths[row]) {
+            memset(OUT(Y) + at, 0, bytes);
+            for (int i = 0; s->saves && i <= TO_EARLIER_CELL; i++) memset(OUT(SAVED + i) + at, 0, bytes);
+            continue;
+        }
+        const float *xw = IN(INPUT_GATES) + (t * states + row * width) * GATES + p->units.start;
+        size_t j = 0;
+        for (; j + LANES <= units; j += LANES)
+            forward_units(call, z + j, units, xw + j, h + own + j, cell + j, at + j, LANES);
+        if (j < units) forward_units(call, z + j, units, xw + j, h + own + j, cell + j, at + j, units - j);
+        if (t == lengths[row] - 1) memcpy(OUT(LAST_H) + own, OUT(Y) + at, bytes);
+    }
+}
+
+/* `n` units of one row, with the gradients of their states. `at` is as above. */
+INLINE void backward_units(const Call *call, const float *hidden, float *cell, float *gates, float *bias,
+                           size_t at, int n) {
+    const size_t width = ((const Sweep *)call->in[0])->width;
+#define FACTOR(which) load_f32(IN(FACTORS + which - TO_I) + at, n)
+    f32v dh = load_f32(hidden, n) + load_f32(IN(G_Y) + at, n), dc = load_f32(cell, n) + dh * FACTOR(TO_CELL);
+    f32v found[GATES] = {dc * FACTOR(TO_I), dh * FACTOR(TO_O), dc * FACTOR(TO_F), dc * FACTOR(TO_G)};
+    store_f32(cell, dc * FACTOR(TO_EARLIER_CELL), n);
+    UNROLLED for (int i = 0; i < GATES; i++) {
+        store_f32(gates + i * width, found[i], n);
+        store_f32(bias + i * width, load_f32(bias + i * width, n) + found[i], n);
+    }
+}
+
+/* The gradient of the initial cell carries that of each step, and that of the bias is summed for each row.
+   Time step -1 only delivers the gradient of the initial hidden state. */
+static void backward(const Sweep *s, const Call *call, const Part *p, int number, int t) {
+    const size_t width = s->width, states = s->batch * width;
+    const size_t units = p->units.end - p->units.start, bytes = units * sizeof(float);
+    const int64_t *lengths = call->in[LENGTHS];
+    const int is_first = t == s->steps - 1;
+    const float *product = scratch_at(call, p->result);
+    if (!is_first)
+        multiply(call, p, number, OUT(G_GATES) + ((t + 1) * states + p->rows.start * width) * GATES, t);
+    for (size_t row = p->rows.start; row < p->rows.end; row++, product += units) {
+        const size_t own = row * width + p->units.start, at = t * states + own;
+        float *cell = OUT(G_INITIAL_C) + own, *bias = OUT(G_BIAS) + row * width * GATES + p->units.start;
+        if (t < 0) {
+            memcpy(OUT(G_INITIAL_H) + own, product, bytes);
+            continue;
+        }
+        float *gates = OUT(G_GATES) + (t * states + row * width) * GATES + p->units.start;
+        if (is_first) memset(cell, 0, bytes);
+        for (int i = 0; is_first && i < GATES; i++) memset(bias + i * width, 0, bytes);
+        if (t >= lengths[row]) {
+            for (int i = 0; i < GATES; i++) memset(gates + i * width, 0, bytes);
+            continue;
+        }
+        const float *hidden = t == lengths[row] - 1 ? IN(G_LAST_H) + own : product;
+        if (t == lengths[row] - 1) memcpy(cell, IN(G_LAST_C) + own, bytes);
+        size_t j = 0;
+        for (; j + LANES <= units; j += LANES)
+            backward_units(call, hidden + j, cell + j, gates + j, bias + j, at + j, LANES);
+        if (j < units) backward_units(call, hidden + j, cell + j, gates + j, bias + j, at + j, units - j);
+    }
+}
+
+/* A thread has several parts only if OpenMP gave fewer threads than were asked for. */
+static void sweep(const Sweep *s, const Call *call, Range own, Progress *progress, const char **failures) {
+    for (int i = own.start; i < own.end; i++) {
+        const Part *p = ITEM(TABLE(s, parts), i);
+        take_weights(call, p, i, weights_of(p, IN(R), (size_t)GATES * s->width * s->width));
+    }
+    for (int done = 0; done < s->steps + s->is_backward; done++)
+        for (int i = own.start; i < own.end; i++) {
+            const Part *p = ITEM(TABLE(s, parts), i);
+            for (int j = 0; j < s->siblings; j++) wait_for(progress + i - i % s->siblings + j, done);
+            s->is_backward ? backward(s, call, p, i, s->steps - 1 - done) : forward(s, call, p, i, done);
+            __atomic_store_n(&progress[i].steps, done + 1, __ATOMIC_RELEASE);
+        }
+    for (int i = own.start; i < own.end; i++) failures[i] = drop_weights(call, i);
+}
+
+const char *run(const Call *call) {
+    const Sweep *s = call->in[0];
+    Progress progress[s->count];
+    const char *failures[s->count];
+    memset(progress, 0, sizeof progress);
+#pragma omp parallel if (s->count > 1)
+    sweep(s, call, part_of(s->count, 1, omp_get_thread_num(), omp_get_num_threads()), progress, failures);
+    for (int i = 0; i < s->count; i++)
+        if (failures[i]) return failures[i];
+    return NULL;
+}

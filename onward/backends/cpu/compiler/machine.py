@@ -1,0 +1,32 @@
+"""What this processor can do, and what oneDNN does on it."""
+
+import ctypes
+import sys
+from functools import cache
+
+from onward.backends.backend import BackendUnavailable
+from onward.backends.cpu.compiler.loading import library_of
+from onward.backends.cpu.compiler.toolchain import find_compiler, find_onednn
+from onward.backends.cpu.machine import Machine
+from onward.ir.ops.kernel import Kernel
+
+
+def find_machine(threads: int) -> Machine:
+    if sys.platform != "linux":
+        raise BackendUnavailable("it runs on Linux only")
+    find_onednn()
+    compiler = find_compiler()
+    if compiler.defines("__AVX512F__"):
+        lanes, registers = 16, 32
+    elif compiler.defines("__AVX2__"):
+        lanes, registers = 8, 16
+    else:
+        lanes, registers = 4, 32 if compiler.defines("__aarch64__") else 16
+    return Machine(lanes, registers, threads, compiler.defines("__AVX512BF16__"), ask_onednn)
+
+
+@cache
+def ask_onednn(kernel: Kernel, problem: bytes, threads: int) -> str:
+    name = ctypes.create_string_buffer(128)
+    library_of(kernel).implementation(problem, threads, name, len(name))
+    return name.value.decode()

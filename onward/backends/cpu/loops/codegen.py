@@ -1,0 +1,253 @@
+"""The C function that runs one loop nest."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from onward.backends.cpu.loops.formulas import STORAGE
+from onward.backends.cpu.lowerings.templates import WORTH_THREADS
+from onward.backends.cpu.machine import Machine
+from onward.ir import Value
+from onward.passes.fusion.loops.access import Access, Run
+from onward.passes.fusion.loops.expressions import Expression, Load, Step, cost_of
+from onward.passes.fusion.loops.nests import Nest
+
+_START = {"sum": "0", "max": "-INF", "min": "INF"}
+_BLOCK = 1024  # columns of a long row that make one task
+_ROWS_PER_TOTAL, _MOST_PARTS = 64, 256
+# A running sum loses digits with each term. So a total across rows takes at most `_MOST_TERMS`, and one
+# along a long row is emptied into a double as often.
+_MOST_TERMS = 256
+_LONG_ROW = 512  # vectors
+
+
+class Scratch:
+    """Hands out a kernel's scratch memory, in whole cache lines."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def take(self, size: int) -> str:
+        start, self.size = self.size, self.size + _whole_lines(size)
+        return f"(char *)call->scratch + {start}"
+
+
+def nest_function(
+    name: str, nest: Nest, addresses: Mapping[Value, str], scratch: Scratch, machine: Machine
+) -> str:
+    """`int name(const Call *)`, which is nonzero if an index was out of range.
+
+    `addresses` has a C expression for each buffer in memory. Other results live no longer than their row.
+    """
+    return "\n".join(
+        _block(f"static int {name}(const Call *call)", _Writer(nest, addresses, scratch, machine).lines())
+    )
+
+
+def _whole_lines(size: int) -> int:
+    return -(-size // 64) * 64
+
+
+def _block(head: str, body: Sequence[str]) -> list[str]:
+    return [f"{head} {{".lstrip(), *(f"    {line}" for line in body), "}"]
+
+
+class _Scope:
+    """Statements, with one variable for each distinct expression."""
+
+    def __init__(self, prefix: str, lanes: int, load: Callable[["_Scope", Load], str]) -> None:
+        self.lines: list[str] = []
+        self.lanes = lanes  # the live ones
+        self.results: dict[Value, str] = {}
+        self._prefix, self._load = prefix, load
+        self._variables: dict[str, str] = {}
+
+    def value(self, expression: Expression) -> str:
+        if isinstance(expression, Load):
+            return self.results.get(expression.buffer) or self._load(self, expression)
+        code = expression.code.format(*map(self.value, expression.operands), n=self.lanes)
+        return self.variable(STORAGE[expression.dtype].register, code)
+
+    def variable(self, register: str, code: str) -> str:
+        if code not in self._variables:
+            self._variables[code] = f"{self._prefix}{len(self._variables)}"
+            self.lines.append(f"const {register}v {self._variables[code]} = {code};")
+        return self._variables[code]
+
+
+class _Writer:
+    """The axes are `i0`, `i1` and so on. A task is one row, or one block of a long row; a part is a run of
+    tasks that one thread does, so that no result depends on which thread that is.
+    """
+
+    def __init__(
+        self, nest: Nest, addresses: Mapping[Value, str], scratch: Scratch, machine: Machine
+    ) -> None:
+        self._nest, self._addresses, self._scratch = nest, addresses, scratch
+        self._steps, self._shape, self._lanes = list(nest.steps.values()), nest.shape, machine.lanes
+        self._columns = nest.columns or self._shape[-1]
+        self._row_axes = sum(math.prod(self._shape[i:]) > self._columns for i in range(len(self._shape)))
+        self._blocks = 1 if nest.columns else max(self._columns // _BLOCK, 1)
+        self._tasks = nest.size // self._columns * self._blocks
+        work = nest.size * sum(cost_of(step.expression) + len(step.loads) + 1 for step in self._steps)
+        self._parts = self._count_parts(machine.threads if work >= WORTH_THREADS else 1)
+        self._threads = machine.threads if work >= WORTH_THREADS and self._parts > 1 else 1
+        self._pointers: dict[Value, str] = {}
+        self._before_tasks: list[str] = []
+        self._at_the_end: list[str] = []
+        # What is the same along a row is loaded before anything is stored, and held in every lane.
+        self._row_loads = _Scope("u", 1, self._load)
+        self._row = _Scope("r", 1, self._load)
+
+    def lines(self) -> list[str]:
+        for phase in range(max(self._nest.phases.values()) + 1):
+            self._write_phase([step for step in self._steps if self._nest.phases[step] == phase])
+        first, end = (f"{part} * {self._tasks} / {self._parts}" for part in ("part", "(part + 1)"))
+        task = [*self._indices(), *self._row_loads.lines, *self._row.lines]
+        part = [*self._before_tasks, *_block(f"for (size_t task = {first}; task < {end}; task++)", task)]
+        threads = f"#pragma omp parallel for num_threads({self._threads}) schedule(static)"
+        if any("&failed" in line for line in task):
+            threads += " reduction(| : failed)"
+        return [
+            "int failed = 0;",
+            *[threads] * (self._threads > 1),
+            *_block(f"for (size_t part = 0; part < {self._parts}; part++)", part),
+            *self._at_the_end,
+            "return failed;",
+        ]
+
+    def _count_parts(self, threads: int) -> int:
+        """Each part has totals of its own. More of them lose fewer digits, but cost a pass to combine."""
+        depths = [step.size // step.result.size for step in self._steps if step.across_rows]
+        if not depths:
+            return min(threads, self._tasks)
+        parts = max(min(min(depths) // _ROWS_PER_TOTAL, _MOST_PARTS), min(depths) // _MOST_TERMS)
+        rounds = max(parts // threads, 1)
+        return max(min(rounds * threads, min(depths) // 4, self._tasks), 1)
+
+    def _indices(self) -> Iterator[str]:
+        for axis in range(self._row_axes):
+            tasks = math.prod(self._shape[axis + 1 : self._row_axes]) * self._blocks
+            wrap = f" % {self._shape[axis]}" if axis else ""
+            yield f"const long i{axis} = task / {tasks}{wrap};"
+        if self._blocks > 1:
+            yield f"const long block = task % {self._blocks};"
+
+    def _write_phase(self, steps: Sequence[Step]) -> None:
+        row = self._row
+        totals = {step: f"t{self._steps.index(step)}" for step in steps if step.per_row and step.reduction}
+        for step in steps:
+            if step.per_row and not step.reduction:
+                self._finish_row(step, row.value(step.expression))
+        row.lines += [
+            f"f32v {name} = splat_f32({_START[step.reduction or '']});" for step, name in totals.items()
+        ]
+        row.lines += [f"LongSum {name}_long = {{0}};" for step, name in totals.items() if self._is_long(step)]
+        if passing := [step for step in steps if step.reduction or not step.per_row]:
+            row.lines += self._pass(lambda lanes: self._body(passing, totals, lanes))
+        for step, name in totals.items():
+            total = f"across_{step.reduction}({name})"
+            total = f"finish_long_sum({name}_long, {name})" if self._is_long(step) else total
+            self._finish_row(step, row.variable("f32", total))
+
+    def _is_long(self, step: Step) -> bool:
+        return step.reduction == "sum" and self._columns > _LONG_ROW * self._lanes
+
+    def _finish_row(self, step: Step, value: str) -> None:
+        self._row.results[step.result] = value
+        if step.result in self._addresses:
+            self._row.lines.append(self._store(step, value, 1))
+
+    def _pass(self, body: Callable[[int], list[str]]) -> list[str]:
+        """The loops over a row: whole vectors, and then the lanes that are left."""
+        i, left = f"i{len(self._shape) - 1}", self._shape[-1] % self._lanes
+        whole = self._shape[-1] - left
+        start, end, last = "0", str(whole), ""
+        if self._blocks > 1:
+            last = f"if (block == {self._blocks - 1})"
+            start, end = (
+                f"block * {_BLOCK}",
+                f"block == {self._blocks - 1} ? {whole} : (block + 1) * {_BLOCK}",
+            )
+        lines = []
+        if whole:
+            head = f"for (long {i} = {start}, end = {end}; {i} < end; {i} += {self._lanes})"
+            lines += _block(head, body(self._lanes))
+        if left:
+            lines += _block(last, [f"const long {i} = {whole};", *body(left)])
+        for axis in reversed(range(self._row_axes, len(self._shape) - 1)):
+            lines = _block(f"for (long i{axis} = 0; i{axis} < {self._shape[axis]}; i{axis}++)", lines)
+        return lines
+
+    def _body(self, steps: Sequence[Step], totals: Mapping[Step, str], lanes: int) -> list[str]:
+        """All stores come last, as a result may overwrite an operand."""
+        scope, stores = _Scope("v", lanes, self._load), []
+        for step in steps:
+            value = scope.value(step.expression)
+            if step.reduction is None:
+                scope.results[step.result] = value
+                if step.result in self._addresses or self._is_read_later(step):
+                    stores.append(self._store(step, value, lanes))
+            elif step.per_row:
+                if lanes < self._lanes:
+                    value = f"select_f32(first_lanes({lanes}), {value}, splat_f32({_START[step.reduction]}))"
+                stores.append(f"{totals[step]} = {step.reduction}_f32({totals[step]}, {value});")
+                if self._is_long(step):
+                    stores.append(f"count_term(&{totals[step]}_long, &{totals[step]}, {_MOST_TERMS});")
+            else:
+                place = self._place(step.result, step.access)
+                total = f"{step.reduction}_f32(load_f32({place}, {lanes}), {value})"
+                stores.append(f"store_f32({place}, {total}, {lanes});")
+        return scope.lines + stores
+
+    def _is_read_later(self, step: Step) -> bool:
+        later = (other for other, phase in self._nest.phases.items() if phase > self._nest.phases[step])
+        return any(load.buffer is step.result for other in later for load in other.loads)
+
+    def _load(self, scope: _Scope, load: Load) -> str:
+        if load.buffer in self._row.results:
+            return self._row.results[load.buffer]
+        strides, storage = load.access.strides(self._shape), STORAGE[load.buffer.dtype]
+        if not any(strides[self._row_axes :]):
+            scope = self._row_loads
+        code = f"gather_{storage.name}({self._place(load.buffer, load.access)}, {strides[-1]}, {scope.lanes})"
+        return scope.variable(storage.register, code)
+
+    def _store(self, step: Step, value: str, lanes: int) -> str:
+        place = self._place(step.result, step.access)
+        return f"store_{STORAGE[step.result.dtype].name}({place}, {value}, {lanes});"
+
+    def _place(self, buffer: Value, access: Access) -> str:
+        if buffer not in self._addresses:  # only its current row is kept
+            access = Access.of([Run(self._nest.size // self._columns, 0), Run(self._columns, 1)])
+        terms = [f"i{axis} * {stride}" for axis, stride in enumerate(access.strides(self._shape)) if stride]
+        index = " + ".join([*terms, *[str(access.offset)] * bool(access.offset)]) or "0"
+        return f"{self._pointer(buffer)} + ({index})"
+
+    def _pointer(self, buffer: Value) -> str:
+        if buffer in self._pointers:
+            return self._pointers[buffer]
+        name = self._pointers[buffer] = f"p{len(self._pointers)}"
+        maker, element = self._nest.steps.get(buffer), STORAGE[buffer.dtype].element
+        if maker is not None and maker.across_rows:
+            self._declare_totals(name, maker)
+            return name
+        address = self._addresses.get(buffer) or self._room_for_row(buffer)
+        self._before_tasks.append(f"{element} *const {name} = ({element} *)({address});")
+        return name
+
+    def _room_for_row(self, buffer: Value) -> str:
+        size = _whole_lines(self._columns * buffer.dtype.itemsize)
+        rows = self._scratch.take(size * self._threads)
+        return f"{rows} + {size}L * omp_get_thread_num()" if self._threads > 1 else rows
+
+    def _declare_totals(self, name: str, step: Step) -> None:
+        assert step.reduction is not None
+        pitch = _whole_lines(step.result.nbytes) // 4
+        totals = f"(float *)({self._scratch.take(4 * pitch * self._parts)})"
+        self._before_tasks += [
+            f"float *const {name} = {totals} + part * {pitch};",
+            f"start_totals({name}, {pitch}, {_START[step.reduction]});",
+        ]
+        sizes = f"{self._parts}, {step.result.size}, {pitch}"
+        result = f"(float *)({self._addresses[step.result]})"
+        self._at_the_end.append(f"combine_{step.reduction}({result}, {totals}, {sizes});")

@@ -1,0 +1,121 @@
+"""Lowers fused attention to attention.h, which reads its operands where they lie."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from onward.backends.cpu.lowerings.arguments import arguments, panel_width, round_up, source_of
+from onward.backends.cpu.lowerings.matmul.contraction import Layout, Matrices
+from onward.backends.cpu.lowerings.matmul.matmul import matrices_of
+from onward.backends.cpu.lowerings.matmul.views import View
+from onward.backends.cpu.lowerings.registry import lowering
+from onward.backends.cpu.machine import Machine
+from onward.ir import Node, Shape, TensorType, Value, constant, op
+from onward.ir.ops.flash_attention import ATTENTION, ATTENTION_GRADIENT
+from onward.ir.ops.kernel import Kernel, call_kernel
+from onward.ir.types import FLOAT32, INT32
+
+# As in attention.h.
+_FORWARD_QUERIES, _BACKWARD_QUERIES, _KEYS = 48, 96, 192
+# A key whose mask is this far below another's gets no weight from any sane score.
+_HOPELESS = 1e8
+_UNUSED = Layout.of((), (), ())
+
+
+@lowering(ATTENTION)
+def _forward(
+    machine: Machine, node: Node, q: Value, k: Value, v: Value, mask: Value | None = None
+) -> Sequence[Value]:
+    shape, saved = (y.shape for y in node.outputs)
+    parts = _parts(machine, q, q.shape[-2] // _FORWARD_QUERIES)
+    types = [TensorType(FLOAT32, _swapped(shape)), TensorType(FLOAT32, saved)]
+    result, statistics = _call(machine, node, parts, [q, k, v], mask, [], [_written(shape)], types)
+    return [_as_computed(result), statistics]
+
+
+@lowering(ATTENTION_GRADIENT)
+def _backward(
+    machine: Machine, node: Node, g: Value, result: Value, saved: Value, *operands: Value
+) -> Sequence[Value]:
+    q, k, v, mask = *operands[:3], operands[3] if operands[3:] else None
+    parts = _parts(machine, q, k.shape[-2] // _KEYS)
+    shapes = (parts, *_swapped(q.shape)), _swapped(k.shape), _swapped(v.shape)
+    types, written = [TensorType(FLOAT32, shape) for shape in shapes], [_written(x.shape) for x in (q, k, v)]
+    # The sum of the weights times their gradients, in fewer terms.
+    dense = [saved, (g * result).sum(-1)]
+    dq, dk, dv = _call(machine, node, parts, [q, k, v, g], mask, dense, written, types)
+    return [_as_computed(x) for x in (dq.sum(0) if parts > 1 else dq.squeeze(0), dk, dv)]
+
+
+def _call(
+    machine: Machine,
+    node: Node,
+    parts: int,
+    viewed: Sequence[Value],
+    mask: Value | None,
+    dense: Sequence[Value],
+    written: Sequence[Layout],
+    types: Sequence[TensorType],
+) -> Sequence[Value]:
+    q, v = viewed[0], viewed[2]
+    (*batch, queries, size), (keys, value_size) = q.shape, v.shape[-2:]
+    backward, panel = node.op == ATTENTION_GRADIENT, panel_width(machine)
+    held_queries, held_keys = (
+        (_BACKWARD_QUERIES, _KEYS) if backward else (_FORWARD_QUERIES, round_up(keys, panel))
+    )
+    stride = round_up(held_keys, 16) | 16  # an odd number of lines spreads the rows over the cache
+    packed = round_up(max(size, value_size), panel) * held_keys
+    floats = round_up((2 + 3 * backward) * packed + (1 + backward) * held_queries * stride, 32)
+    operands = [_matrices(x) for x in viewed]
+    operands += [operands[0]] * (not backward)
+    masking, mask_layout = _masking(mask, (*batch, queries, keys))
+    layouts = *(x.layout for x in operands), mask_layout, *written, *[_UNUSED] * (3 - len(written))
+    sizes = arguments(
+        *(math.prod(batch), queries, keys, size, value_size, parts, backward, mask is not None),
+        *(node.attrs["mends"], float(node.attrs["scale"]), floats, packed, stride),
+        *(x.data.size for x in operands),
+        *(table for layout in layouts for table in layout),
+        *(np.arange(_KEYS), np.arange(held_queries) * stride),
+    )
+    kernel = Kernel("attention", source_of("attention.h", machine), scratch=4 * floats * machine.threads)
+    return call_kernel(kernel, [sizes, *(x.data for x in operands), *masking, *dense], types)
+
+
+def _parts(machine: Machine, q: Value, most: int) -> int:
+    """Of one head, so that all threads get equal work."""
+    heads, threads = math.prod(q.shape[:-2]), machine.threads
+    return 1 if heads >= 8 * threads else max(min(threads // math.gcd(heads, threads), most), 1)
+
+
+def _masking(mask: Value | None, shape: Shape) -> tuple[list[Value], Layout]:
+    """The mask, and for each of its rows the first key that matters and the one after the last."""
+    if mask is None:
+        return [constant(0, INT32)] * 3, _UNUSED
+    keys = shape[-1]
+    mask = mask.expand((*mask.shape[:-1], keys))
+    hopeless, places = mask < mask.max(-1, keepdims=True) - _HOPELESS, constant(np.arange(keys), FLOAT32)
+    reach = -op.Where(hopeless, -keys, -places).max(-1), op.Where(hopeless, 0, places + 1).max(-1)
+    return [mask, *(x.astype(INT32) for x in reach)], View.dense(mask.shape).expand(shape).layout()
+
+
+def _matrices(x: Value) -> Matrices:
+    matrices, factor = matrices_of(x, x.shape)
+    return matrices if factor == 1 else Matrices(x, View.dense(x.shape).layout())
+
+
+def _order(rank: int) -> list[int]:
+    """Results have the heads side by side, as the projections around attention want them."""
+    return [*range(rank - 3), rank - 2, rank - 3, rank - 1] if rank > 3 else list(range(rank))
+
+
+def _swapped(shape: Shape) -> Shape:
+    return tuple(shape[axis] for axis in _order(len(shape)))
+
+
+def _written(shape: Shape) -> Layout:
+    return View.dense(_swapped(shape)).transpose(_order(len(shape))).layout()
+
+
+def _as_computed(x: Value) -> Value:
+    return op.Transpose(x, perm=_order(x.ndim))

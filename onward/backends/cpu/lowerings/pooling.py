@@ -1,0 +1,69 @@
+"""Pooling and its gradients, with the channels last."""
+
+from onward.backends.cpu.lowerings.registry import lowering
+from onward.backends.cpu.lowerings.templates import specialised
+from onward.backends.cpu.machine import Machine
+from onward.ir import Node, Shape, TensorType, Value, Window
+from onward.ir.ops.gradients import pool_window
+from onward.ir.ops.kernel import Kernel, call_kernel
+from onward.ir.types import BFLOAT16, FLOAT32
+
+_RANK = 3  # of the template's windows
+
+
+@lowering("MaxPool", "AveragePool")
+def _pool(machine: Machine, node: Node, x: Value) -> Value | None:
+    window = pool_window(node.attrs, x, node.outputs[0])
+    return _call(machine, node, window, [x], count_padding=node.attrs.get("count_include_pad", 0))
+
+
+@lowering("onward.MaxPoolGradient", "onward.AveragePoolGradient")
+def _pool_gradient(machine: Machine, node: Node, *operands: Value) -> Value | None:
+    count_padding = node.attrs.get("count_padding", 0)
+    return _call(machine, node, node.attrs["window"], list(operands), count_padding=count_padding)
+
+
+def _call(
+    machine: Machine, node: Node, window: Window, operands: list[Value], *, count_padding: int
+) -> Value | None:
+    result, name = node.outputs[0], node.op.removeprefix("onward.")
+    if len(node.outputs) > 1 or window.rank > _RANK or result.dtype not in (FLOAT32, BFLOAT16):
+        return None
+    if not all(value.size > 0 and value.dtype == result.dtype for value in (*operands, result)):
+        return None
+    batch, channels, *spatial = result.shape
+    source = specialised(
+        "pooling.h",
+        machine,
+        work=2 * batch * channels * window.positions * window.taps,
+        BATCH=batch,
+        CHANNELS=channels,
+        BFLOAT16=result.dtype == BFLOAT16,
+        MAXIMUM=name.startswith("Max"),
+        GRADIENT=name.endswith("Gradient"),
+        **_geometry(window, count_padding),
+    )
+    type_ = TensorType(result.dtype, (batch, *spatial, channels))
+    (y,) = call_kernel(Kernel(name, source), [x.moveaxis(1, -1) for x in operands], [type_])
+    return y.moveaxis(-1, 1)
+
+
+def _geometry(window: Window, count_padding: int) -> dict[str, int | Shape]:
+    def at_rank(sizes: Shape, fill: int = 1) -> Shape:
+        return (fill,) * (_RANK - window.rank) + tuple(map(int, sizes))
+
+    read = [window.coordinates(axis).ravel() for axis in range(window.rank)]
+    low = tuple(-before * count_padding for before in window.before)
+    high = tuple(size + after * count_padding for size, after in zip(window.input, window.after, strict=True))
+    return {
+        "INPUT": at_rank(window.input),
+        "OUTPUT": at_rank(window.output),
+        "KERNEL": at_rank(window.kernel),
+        "STRIDES": at_rank(window.strides),
+        "DILATIONS": at_rank(window.dilations),
+        "BEFORE": at_rank(window.before, 0),
+        "LOW": at_rank(low, 0),
+        "HIGH": at_rank(high),
+        "PADDED": any(c.min() < 0 or c.max() >= size for c, size in zip(read, window.input, strict=True)),
+        "TILES": all(sorted(c) == list(range(size)) for c, size in zip(read, window.input, strict=True)),
+    }

@@ -1,0 +1,92 @@
+"""A program on a GPU. A run only queues work; the host waits when it reads a result."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from weakref import WeakSet, proxy
+
+from onward.backends.cuda.gpu import Gpu, gpu_at
+from onward.backends.cuda.runs import PlainRun, Replay
+from onward.backends.cuda.sessions import open_on_gpu
+from onward.backends.cuda.staging import staging_of
+from onward.backends.cuda.workarounds import avoid_kernel_faults
+from onward.errors import OnwardError
+from onward.ir import Array, Graph
+from onward.ir.graph import NEXT
+from onward.ir.ops.collectives import SPARSE_SUM, Collective
+from onward.runtime.device import Device
+from onward.runtime.distributed.world import Transfer
+from onward.runtime.program import RUN_ERRORS, Call, Program, Stage, failure_reason
+from onward.runtime.variable import Variable
+
+# Each replayed program holds its temporaries for good, so batches of ever new shapes get no graphs.
+_MOST_REPLAYED = 4
+_replayed: WeakSet["GpuProgram"] = WeakSet()
+
+
+class GpuProgram(Program):
+    def __init__(
+        self, stages: Sequence[Stage], state: Mapping[str, Variable], threads: int, device: Device
+    ) -> None:
+        self._gpu = gpu_at(device.index)
+        self._staging = staging_of(self._gpu)
+        self._may_replay = len(_replayed) < _MOST_REPLAYED
+        super().__init__(stages, state, threads, device)
+
+    def run(self, feeds: Mapping[str, Array]) -> None:
+        self._gpu.activate()
+        if batch := [
+            (self.variables[name], array) for name, array in feeds.items() if name in self.variables
+        ]:
+            self._staging.send(batch)
+        try:
+            with self._turn:
+                for call in self._calls:
+                    call()
+        except RUN_ERRORS as error:
+            raise OnwardError(f"The step failed on {self._device}: {failure_reason(error)}") from None
+        for variable in self._written:
+            assert variable.mirror is not None
+            variable.mirror.ahead = True
+
+    def result(self, name: str) -> Callable[[], Array]:
+        return self._staging.fetch(self.variables[name])
+
+    def _address(self, variable: Variable) -> int:
+        return self._gpu.mirror(variable).address
+
+    def _transfer(self, collective: Collective, buckets: Sequence[Variable]) -> Transfer:
+        if collective.op == SPARSE_SUM:  # NCCL has no message whose length is known only when it is sent
+            return _ThroughHost(self._gpu, buckets, super()._transfer(collective, buckets))
+        from onward.backends.cuda.nccl import NcclTransfer
+
+        return NcclTransfer(self._gpu, buckets[0])
+
+    def _call(self, graph: Graph, *, optimize: bool, spin: bool) -> Call:
+        graph = avoid_kernel_faults(graph)
+        # ORT would expect an input that nothing reads on the CPU.
+        graph = Graph({name: x for name, x in graph.inputs.items() if graph.uses(x)}, graph.outputs)
+        return self._open(graph, optimize=optimize, replay=self._may_replay)
+
+    def _open(self, graph: Graph, *, optimize: bool, replay: bool) -> Call:
+        opened = open_on_gpu(graph, self._gpu, self._threads, optimize=optimize, replay=replay)
+        binding = self._bind(opened.session, graph)
+        if not opened.replays:
+            on_cpu = {name: self._location(name, graph.inputs[name]) for name in opened.inputs_on_cpu}
+            return PlainRun(self._gpu, opened.session, binding, on_cpu)
+        _replayed.add(self)
+        state = [self.variables[name] for name in graph.inputs if NEXT + name in graph.outputs]
+        # A cycle would keep a dropped program's GPU memory until the next garbage collection.
+        reopen = partial(GpuProgram._open, proxy(self), graph, optimize=optimize, replay=False)
+        return Replay(self._gpu, opened.session, binding, state, reopen)
+
+
+class _ThroughHost:
+    def __init__(self, gpu: Gpu, buckets: Sequence[Variable], transfer: Transfer) -> None:
+        self._sent, self._transfer = gpu.mirror(buckets[0]), transfer
+
+    def start(self) -> None:
+        self._sent.ahead = True
+        self._transfer.start()
+
+    def wait(self) -> None:
+        self._transfer.wait()

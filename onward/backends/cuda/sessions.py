@@ -1,0 +1,95 @@
+"""Opens a segment on ONNX Runtime's CUDA provider, and finds out what ORT has left on the CPU."""
+
+import warnings
+from collections import Counter
+from functools import cache
+from typing import NamedTuple
+
+from onward.backends.cuda.gpu import Gpu
+from onward.backends.cuda.probe import INSTALL, PROVIDER
+from onward.errors import OnwardError, OnwardWarning
+from onward.ir import Graph
+from onward.ir.ort import onnxruntime
+from onward.runtime.program import RUN_ERRORS, failure_reason
+from onward.runtime.session import session_for
+
+# The arithmetic on shapes that orders in-place writes. It touches no data, and belongs on the CPU.
+_SHAPE_OPS = frozenset({"Concat", "Shape"})
+# From this position on, a CUDA kernel reads its operands on the host.
+_HOST_OPERANDS = {"NonZero": 0} | dict.fromkeys(
+    ("CumSum", "Dropout", "Mod", "OneHot", "Pad", "Slice", "Trilu"), 1
+)
+_RECORD = {"session.record_ep_graph_assignment_info": "1"}
+# A captured graph keeps the addresses of its temporaries, so no other session may be given them.
+_OWN_ARENA = {"session.use_env_allocators": "0"}
+
+
+class GpuSession(NamedTuple):
+    session: onnxruntime.InferenceSession
+    replays: bool
+    inputs_on_cpu: list[str]
+
+
+def open_on_gpu(graph: Graph, gpu: Gpu, threads: int, *, optimize: bool, replay: bool) -> GpuSession:
+    """With `replay`, the segment is captured as a CUDA graph if it has no control flow and no CPU work."""
+    gpu.finish()  # the new session's constants may land where the last step has its temporaries
+    _share_one_arena(gpu.index)
+    session = _open(graph, gpu, threads, optimize=optimize, replay=False)
+    if on_cpu := _ops_on_cpu(session):
+        listed = ", ".join(f"{op} ({count})" for op, count in sorted(on_cpu.items()))
+        message = (
+            f"These ops have no CUDA kernel for their types and run on the CPU, which is slow: {listed}."
+        )
+        warnings.warn(message, OnwardWarning, stacklevel=2)
+    places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
+    inputs_on_cpu = [each.name for each, memory in places if memory.name != "Cuda"]
+    if replay and not on_cpu and not inputs_on_cpu and not _needs_host(graph):
+        try:
+            return GpuSession(_open(graph, gpu, threads, optimize=optimize, replay=True), True, [])
+        except RUN_ERRORS as error:
+            warn_of_failed_capture(failure_reason(error))
+    return GpuSession(session, False, inputs_on_cpu)
+
+
+def warn_of_failed_capture(reason: str) -> None:
+    message = f"A step cannot be captured as a CUDA graph, and runs more slowly without: {reason}"
+    warnings.warn(message, OnwardWarning, stacklevel=2)
+
+
+def _open(
+    graph: Graph, gpu: Gpu, threads: int, *, optimize: bool, replay: bool
+) -> onnxruntime.InferenceSession:
+    options = {
+        "device_id": str(gpu.index),
+        "user_compute_stream": str(int(gpu.stream.handle)),
+        "enable_cuda_graph": str(int(replay)),
+    }
+    entries = _OWN_ARENA if replay else _RECORD
+    providers = [(PROVIDER, options), "CPUExecutionProvider"]
+    session = session_for(graph, threads, optimize=optimize, spin=False, providers=providers, entries=entries)
+    if PROVIDER not in session.get_providers():  # ORT only logs this
+        raise OnwardError(
+            f"ONNX Runtime cannot load its CUDA provider, for lack of CUDA's libraries. {INSTALL}"
+        )
+    return session
+
+
+def _ops_on_cpu(session: onnxruntime.InferenceSession) -> Counter[str]:
+    parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name != PROVIDER]
+    return Counter(
+        node.op_type for part in parts for node in part.get_nodes() if node.op_type not in _SHAPE_OPS
+    )
+
+
+def _needs_host(graph: Graph) -> bool:
+    nodes = [node for node in graph.nodes if node.op in _HOST_OPERANDS]
+    on_host = [x for node in nodes for x in node.inputs[_HOST_OPERANDS[node.op] :] if x is not None]
+    return any("captured" in node.attrs for node in graph.nodes) or not all(x.static for x in on_host)
+
+
+@cache
+def _share_one_arena(index: int) -> None:
+    """As on the CPU, sessions run one at a time and can use the same scratch memory."""
+    kind, default = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+    memory = onnxruntime.OrtMemoryInfo("Cuda", kind, index, default)
+    onnxruntime.create_and_register_allocator_v2(PROVIDER, memory, {}, onnxruntime.OrtArenaCfg({}))

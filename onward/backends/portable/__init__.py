@@ -1,0 +1,36 @@
+"""Standard ops on any ONNX Runtime. The other backends fall back to these lowerings."""
+
+from collections.abc import Sequence
+
+from onward.backends.backend import Backend
+
+# Importing a module registers its lowerings.
+from onward.backends.portable import (  # noqa: F401
+    attention,
+    conv_transpose,
+    convolution,
+    normalization,
+    pooling,
+    recurrent,
+    segments,
+)
+from onward.backends.portable.registry import lowering
+from onward.ir import Node, Value
+from onward.passes.lowering import Outputs
+
+
+class Portable(Backend):
+    name = "portable"
+
+    def lower_node(self, node: Node, inputs: Sequence[Value | None]) -> Outputs:
+        return lowering.apply(self, node, inputs)
+
+
+PORTABLE = Portable()
+# For files that others run, on any runtime.
+STANDARD = Portable(contrib_ops=False)
+
+
+@lowering("onward.StopGradient", "onward.ScaleGradient")
+def _unchanged(backend: Backend, node: Node, x: Value, *_: Value) -> Value:
+    return x

@@ -1,0 +1,101 @@
+"""Convolution and its gradients as large matrix products over gathered patches."""
+
+import numpy as np
+
+from onward.backends.backend import Backend
+from onward.backends.portable import few_rows, winograd
+from onward.backends.portable.im2col import (
+    batch_first,
+    batch_last,
+    pick,
+    readers_of,
+    sum_picks,
+    unfold,
+    with_spare_position,
+)
+from onward.backends.portable.registry import lowering
+from onward.ir import Node, Value, Window
+from onward.ir.ops.gradients import conv_window
+from onward.ir.ops.window import PADDING
+from onward.ir.types import FLOAT32
+
+
+def _grouped(x: Value, group: int, rows: int) -> Value:
+    """[group, rows, the rest], or a plain matrix for one group."""
+    matrix = (rows, x.size // max(group * rows, 1))
+    return x.reshape(matrix if group == 1 else (group, *matrix))
+
+
+def _patches(x: Value, window: Window, group: int) -> Value:
+    return _grouped(unfold(batch_last(x), window), group, x.shape[1] // group * window.taps)
+
+
+def _tiling(window: Window, group: int, w: Value, batch: int) -> winograd.Tiling | None:
+    if group > 1 or w.dtype != FLOAT32:
+        return None
+    return winograd.choose_tiling(window, w.shape[1], w.shape[0], batch)
+
+
+@lowering("Conv")
+def _forward(backend: Backend, node: Node, x: Value, w: Value, bias: Value | None = None) -> Value | None:
+    y, group = node.outputs[0], node.attrs["group"]
+    window = conv_window(node.attrs, x, w, y)
+    if few_rows.suits(window, group, w, x.shape[0]):
+        return None
+    if tiling := _tiling(window, group, w, x.shape[0]):
+        product = winograd.forward(tiling, batch_last(x), w)
+    else:
+        product = _grouped(w, group, w.shape[0] // group) @ _patches(x, window, group)
+    result = batch_first(product, y.shape)
+    return result if bias is None else result + bias.reshape((-1, *(1,) * window.rank))
+
+
+@lowering("onward.ConvWeightGradient")
+def _weight_gradient(backend: Backend, node: Node, g: Value, x: Value) -> Value:
+    window, group = node.attrs["window"], node.attrs["group"]
+    suits = few_rows.suits(window, group, node.outputs[0], x.shape[0])
+    if suits and (found := few_rows.weight_gradient(g, x, window, group)) is not None:
+        return found.reshape(node.outputs[0].shape)
+    if tiling := _tiling(window, group, node.outputs[0], x.shape[0]):
+        return winograd.weight_gradient(tiling, batch_last(g), batch_last(x)).reshape(node.outputs[0].shape)
+    rows = _grouped(batch_last(g), group, g.shape[1] // group)
+    return (rows @ _patches(x, window, group).mT).reshape(node.outputs[0].shape)
+
+
+@lowering("onward.ConvInputGradient")
+def _input_gradient(backend: Backend, node: Node, g: Value, w: Value) -> Value:
+    window, group = node.attrs["window"], node.attrs["group"]
+    suits = few_rows.suits(window, group, w, g.shape[0])
+    if suits and (found := few_rows.input_gradient(g, w, window, group)) is not None:
+        return found
+    if tiling := _tiling(window, group, w, g.shape[0]):
+        return batch_first(winograd.input_gradient(tiling, batch_last(g), w), node.outputs[0].shape)
+    as_convolution = window.pixels <= 1.25 * window.positions and window.taps > 1
+    form = _convolve_backward if as_convolution else _multiply_then_fold
+    return batch_first(form(batch_last(g), w, window, group), node.outputs[0].shape)
+
+
+def _convolve_backward(g: Value, w: Value, window: Window, group: int) -> Value:
+    """Gathers, for each pixel and tap, the output that read it. No sums, but one product column per pixel."""
+    sources = window.sources()
+    taps, positions = np.nonzero(sources != PADDING)
+    readers = np.full((window.taps, window.pixels), PADDING)
+    readers[taps, sources[taps, positions]] = positions
+    filters, channels = w.shape[0] // group, w.shape[1]
+    swapped = w.reshape((group, filters, channels, window.taps)).transpose((0, 2, 1, 3))
+    return _grouped(swapped, group, channels) @ _grouped(
+        pick(g, readers.ravel()), group, filters * window.taps
+    )
+
+
+def _multiply_then_fold(g: Value, w: Value, window: Window, group: int) -> Value:
+    """Computes the gradient of each patch entry and adds it to its pixel: one product column per output."""
+    sources = window.sources()
+    table = readers_of(sources.ravel(), window.pixels)
+    if (table == PADDING).any():
+        # A zero column in `g` gives the table zeros to point at, which saves a copy of the large product.
+        g = with_spare_position(g)
+        table = np.where(table == PADDING, window.positions, table + table // window.positions)
+    filters = w.shape[0] // group
+    entries = _grouped(w, group, filters).mT @ _grouped(g, group, filters)
+    return sum_picks(entries.reshape((w.shape[1] * group, window.taps * g.shape[1], g.shape[2])), table)

@@ -1,0 +1,47 @@
+"""Running a time step over a sequence, with as little as possible left to do step by step."""
+
+from onward.backends.backend import Backend
+from onward.ir import Value, ancestors, placeholder
+from onward.ir.bodies import close, graph_of, hoist, trace
+from onward.ir.control import ScanStep, Values, length_of, scan, slice_like, unrolled
+from onward.passes.simplify import simplify
+
+
+def is_unrolled(backend: Backend, length: int) -> bool:
+    return 0 < length <= backend.unrolled_steps
+
+
+def sweep(
+    backend: Backend, step: ScanStep, initial: Values, sequences: Values, *, reverse: bool = False
+) -> tuple[Values, Values]:
+    """What `scan` computes. Work that no carried value needs is done afterwards, for all steps at once.
+
+    That work must broadcast over a leading axis: element-wise ops, and axes counted from the end.
+    """
+    count = len(initial)
+
+    def flat_step(*formals: Value) -> Values:
+        following, stacked = step(formals[:count], formals[count:])
+        return [*following, *stacked]
+
+    formals = [*(placeholder(value.type) for value in initial), *map(slice_like, sequences)]
+    (body,), captured = close(hoist(trace(flat_step, formals)))
+    body = simplify(body)
+    inputs, outputs = list(body.inputs.values()), list(body.outputs.values())
+    recurrence = set(ancestors(outputs[:count]))
+    read_later = [operand for node in body.nodes if node not in recurrence for operand in node.operands]
+    kept = [
+        v
+        for v in dict.fromkeys([*read_later, *outputs[count:]])
+        if v.node in recurrence or v in inputs[:count]
+    ]
+    each_step = graph_of(inputs, [*outputs[:count], *kept])
+    afterwards = graph_of([*kept, *inputs[count:]], outputs[count:])
+
+    def lean_step(carried: Values, slices: Values) -> tuple[Values, Values]:
+        results = each_step(*carried, *slices, *captured)
+        return results[:count], results[count:]
+
+    repeat = unrolled if is_unrolled(backend, length_of(sequences)) else scan
+    last, stacks = repeat(lean_step, initial, sequences, reverse=reverse)
+    return last, afterwards(*stacks, *sequences, *captured)

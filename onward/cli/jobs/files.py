@@ -1,0 +1,90 @@
+"""`onward export` and `onward grad`: from a model to a file."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from onward.cli.jobs.sources import ModelSource, Reading, model_file
+from onward.data.readers.files import warn
+from onward.errors import OnwardError
+from onward.frontend.export import export
+from onward.frontend.grad import grad
+from onward.frontend.imported.files.saving import writing
+from onward.frontend.imported.model import ImportedModel
+from onward.frontend.weights import save_weights
+from onward.training.display import plain_console
+from onward.training.preparation.card import Card
+from onward.training.preparation.fitting import fitted
+
+
+def export_model(source: ModelSource, data_name: str | None, reading: Reading, out: Path | None) -> None:
+    out = out or Path(f"{source.name}.onnx")
+    if out.suffix.lower() not in (".onnx", ".safetensors"):
+        raise OnwardError(f"Cannot tell what to write into {out}. End its name in .onnx or .safetensors.")
+    _keep(source.path, out)
+    data = None if data_name is None else source.read(data_name, reading, augment=False)
+    model = source.build(data.info if data else None, reading)
+    weights_alone = out.suffix.lower() == ".safetensors"
+    _warn_unused(source, reading, has_data=data is not None, weights_alone=weights_alone)
+    if weights_alone:
+        save_weights(model, out)
+    elif data is not None:
+        split = source.card.info and source.card.info.split  # of the rows that the weights have learnt
+        card = source.card_for(replace(data.info, split=split or None), reading)
+        example = (
+            fitted(data.train, model, card, data.name, images=data.info.kind == "image").take([0]).inputs
+        )
+        export(model, out, example=example, metadata=card.to_metadata())
+    elif isinstance(model, ImportedModel):
+        card = source.card_for(source.card.info, reading)
+        export(model, out, metadata=None if card == Card() else card.to_metadata())
+    else:
+        raise OnwardError(
+            "A model in Python needs data, which gives its input's shape. Name some with --data."
+        )
+    plain_console().print(f"Wrote {out}.")
+
+
+def _warn_unused(source: ModelSource, reading: Reading, *, has_data: bool, weights_alone: bool) -> None:
+    defaults = vars(Reading())
+    for name, value in vars(reading).items():
+        if value in (defaults[name], [], ()):
+            continue
+        flag = f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
+        is_stored = name in ("mean", "std") or (name == "image_size" and not source.builtin)
+        if is_stored and weights_alone:
+            warn(f"{flag} has no effect: a file of weights alone does not store it.")
+        elif not (is_stored or has_data):
+            warn(f"{flag} has no effect without --data.")
+
+
+def write_gradient(
+    source: str, wrt: Sequence[str] | None, of: Sequence[str] | None, shapes: Sequence[str], out: Path | None
+) -> None:
+    """Without `wrt`, by every trainable weight."""
+    path = model_file(source)
+    out = out or Path(f"{path.stem}.grad.onnx")
+    _keep(path, out)
+    names = wrt or [name for name, _ in ImportedModel(path).named_parameters()]
+    if not names:
+        raise OnwardError(f"{path} has no trainable weights. Name an input with --wrt.")
+    gradient = grad(path, names, of or None, dict(map(_parse_shape, shapes)))
+    with writing(out) as file:
+        file.write(gradient.SerializeToString())
+    inputs, outputs = (
+        ", ".join(v.name for v in side) for side in (gradient.graph.input, gradient.graph.output)
+    )
+    plain_console().print(f"Wrote {out}. It takes {inputs}, and returns {outputs}.")
+
+
+def _parse_shape(text: str) -> tuple[str, list[int]]:
+    name, _, listed = text.rpartition("=")
+    sizes = listed.strip("[]() ").replace("x", " ").replace(",", " ").split()
+    if not name or not all(size.isdecimal() for size in sizes):
+        raise OnwardError(f"--shape takes an input's name and its sizes, as in x=8,3,32,32, not {text!r}.")
+    return name, list(map(int, sizes))
+
+
+def _keep(source: Path | None, out: Path) -> None:
+    if source and source.exists() and out.exists() and out.samefile(source):
+        raise OnwardError(f"{out} is the model itself. Choose another name with --out.")

@@ -1,0 +1,99 @@
+"""The lines that say what is about to be trained."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from rich.console import Console
+
+from onward.data import DATASETS, Dataset, Samples
+from onward.data.tokenizer import MASK
+from onward.errors import OnwardWarning
+from onward.frontend.imported.analysis.findings import findings
+from onward.frontend.imported.model import ImportedModel, analysis_of
+from onward.frontend.nn.module import Module
+from onward.frontend.optim import FineTune, Optimizer
+from onward.training.display import printable
+from onward.training.trainer import Trainer, stepper_of
+
+Line = tuple[str, str]
+
+_NAMES_SHOWN = 8
+
+
+def show(console: Console, lines: Iterable[Line]) -> None:
+    for title, text in lines:
+        console.print(f"{title:9}{printable(text)}")
+
+
+def of_model(name: str, model: Module) -> Iterator[Line]:
+    parameters = dict(model.named_parameters())
+    sizes = {key: math.prod(parameter.shape) for key, parameter in parameters.items()}
+    training = [key for key, parameter in parameters.items() if not parameter.frozen]
+    share = "all" if len(training) == len(sizes) else f"{sum(sizes[key] for key in training):,}"
+    yield "model", f"{name}: {sum(sizes.values()):,} parameters, {share} trainable"
+    if not isinstance(model, ImportedModel):
+        return
+    statistics = [w for w in analysis_of(model).weights if w.verdict.role == "statistic"]
+    groups = {
+        "trains": training,
+        "frozen": [key for key, parameter in parameters.items() if parameter.frozen]
+        + [w.name for w in statistics if not w.trains],
+        "tracks": [w.name for w in statistics if w.trains],
+        "fixed": [w.name for w in analysis_of(model).weights if w.verdict.role == "constant"],
+    }
+    yield from ((title, _some(names)) for title, names in groups.items() if names)
+    for finding in findings(analysis_of(model)):
+        warnings.warn(finding, OnwardWarning, stacklevel=2)
+
+
+def of_data(data: Dataset, ready: Dataset) -> Iterator[Line]:
+    held = f"{len(data.val):,}" if data.val else "none"
+    task = f", {data.info.classes} classes" if data.info.classes else ""
+    yield "data", f"{data.name}: {len(data.train):,} rows of {_row(data.train)}{task}; {held} held out"
+    if table := data.info.table:
+        kinds = [c.name + (f" ({c.width} categories)" if c.kind == "category" else "") for c in table.columns]
+        yield "columns", _some(kinds, "")
+        read_as = "" if task else ", each a yes or a no" if data.info.multi_label else ", as numbers"
+        yield "label", _some([label.name for label in table.labels], "") + read_as
+    if data.info.class_names and (table or data.name not in DATASETS):
+        yield "classes", _some(data.info.class_names, "")
+    if data.info.tokenizer and (cut := _share_cut(data.train)) > 0.1:
+        yield (
+            "length",
+            f"about {cut:.0%} of the texts are cut at {data.info.shape[0]} tokens; see --max-length",
+        )
+    if _row(ready.train) != _row(data.train):
+        yield "input", f"converted to {_row(ready.train)}"
+
+
+def of_step(trainer: Trainer, loss: str, batch_size: int) -> Line:
+    optimizer, ranks = trainer.optimizer, stepper_of(trainer).world.world_size
+    batch = f"batch {batch_size}" + (
+        f" x {stepper_of(trainer).accumulate} accumulated" if stepper_of(trainer).accumulate > 1 else ""
+    )
+    place = str(stepper_of(trainer).jit.choice.backend)
+    place += f", each of {ranks} ranks" if ranks > 1 else ""
+    return "step", f"{loss}, {type(optimizer).__name__} at lr {optimizer.lr:g}, {batch} on {place}"
+
+
+def of_recipe(optimizer: Optimizer) -> Iterator[Line]:
+    if isinstance(optimizer, FineTune):
+        schedule = optimizer.schedule or "warm-up and cosine decay"
+        parts = f"AdamW at a rate relative to each weight; {schedule}; clipping at {optimizer.clip_norm:g}"
+        yield "recipe", f"for pretrained weights: the head first, then the body too. {parts}"
+
+
+def _row(samples: Samples) -> str:
+    return " and ".join("x".join(map(str, a.shape[1:])) or "1" for a in samples.take([0]).inputs.values())
+
+
+def _share_cut(samples: Samples) -> float:
+    mask = samples.take(np.linspace(0, len(samples) - 1, 256)).inputs.get(MASK)
+    return 0 if mask is None else float(mask.all(axis=1).mean())
+
+
+def _some(names: Sequence[str], hint: str = " (`onward inspect` lists all)") -> str:
+    rest = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more{hint}" if rest > 0 else "")

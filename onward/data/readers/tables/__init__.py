@@ -1,0 +1,115 @@
+"""Data sets in CSV, TSV, JSON Lines and Parquet files."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from onward.data.dataset import DataInfo, Dataset, describe_text
+from onward.data.labels import Classes, as_target
+from onward.data.readers.arrays import is_multi_hot, is_one_hot
+from onward.data.readers.files import warn
+from onward.data.readers.spool import Spool
+from onward.data.readers.tables.delimited import open_delimited
+from onward.data.readers.tables.encoding import Encoding
+from onward.data.readers.tables.json_lines import open_json_lines
+from onward.data.readers.tables.parquet import open_parquet
+from onward.data.readers.tables.planning import USUAL_LABELS, Planner
+from onward.data.readers.tables.table import Table, name_key, no_rows
+from onward.data.request import Request
+from onward.data.samples import Array, Samples
+from onward.data.schema import Schema
+from onward.data.text import Vocabulary
+from onward.data.tokenizer import Encoder, joined
+from onward.errors import DataError
+
+__all__ = ["load_table"]
+
+_OPENERS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), open_json_lines),
+    **dict.fromkeys((".parquet", ".pq"), open_parquet),
+}
+
+
+def load_table(path: Path, request: Request) -> Dataset:
+    if request.decimal not in (None, ".", ","):
+        raise DataError(f"--decimal takes a point or a comma, not {request.decimal!r}.")
+    encoder = request.encoder
+    try:
+        table = _OPENERS.get(path.suffix.lower(), open_delimited)(path, _hints(request), request.decimal)
+        planner = Planner(table, request)
+        schema, classes = planner.plan()
+        encoder = (
+            (encoder or _vocabulary(table, schema, request)) if schema.columns[0].kind == "text" else None
+        )
+        encoding = Encoding(table, schema, encoder)
+        target = _encode(table, encoding, classes, request)
+        info = _describe(schema, encoder, request)
+        if target is not None:
+            target, info = _with_target(target, info, classes, request)
+    except DataError as error:
+        raise DataError(f"{path}: {error}") from error
+    for note in (*planner.notes, *encoding.notes.values()):
+        warn(f"{path}: {note}")
+    return Dataset(path.stem, Samples(encoding.inputs(), target), None, info)
+
+
+def _hints(request: Request) -> set[str]:
+    stored = request.like.table if request.like else None
+    known = [column.name for column in (*stored.columns, *stored.labels)] if stored else []
+    given = [*(request.label or USUAL_LABELS), *request.text, *request.drop, *request.categorical]
+    keys = map(name_key, [*known, *given, *request.model.inputs])
+    # Those that a cell of data could equal say nothing of where the header is.
+    return {key for key in keys if len(key) > 1 and not key.isdecimal()}
+
+
+def _vocabulary(table: Table, schema: Schema, request: Request) -> Vocabulary:
+    if request.model.trained:
+        raise DataError(
+            "The model's file does not say how text becomes ids. Give --tokenizer tokenizer.json."
+        )
+    encoding = Encoding(table, schema, None)
+
+    def texts() -> Iterator[str]:
+        return (joined(text) for chunk in table.chunks() for text in encoding.texts(chunk))
+
+    return Vocabulary.build(texts(), length=request.max_length)
+
+
+def _encode(table: Table, encoding: Encoding, classes: Classes | None, request: Request) -> Array | None:
+    targets, rows = Spool(), 0
+    for chunk in table.chunks():
+        encoding.add(chunk)
+        if request.labelled:
+            targets.append(encoding.target(chunk, classes))
+        rows += len(chunk)
+        if request.limit and rows >= request.limit:
+            break
+    if not rows:
+        raise no_rows()
+    return targets.finish() if request.labelled else None
+
+
+def _describe(schema: Schema, encoder: Encoder | None, request: Request) -> DataInfo:
+    if encoder:
+        info = describe_text(encoder)
+    else:
+        width = 1 if schema.columns[0].input else sum(column.width for column in schema.columns)
+        info = DataInfo("array", (width,))
+    like = request.like or info
+    return replace(
+        info, table=schema, classes=like.classes, class_names=like.class_names, target_size=like.target_size
+    )
+
+
+def _with_target(
+    target: Array, info: DataInfo, classes: Classes | None, request: Request
+) -> tuple[Array, DataInfo]:
+    if classes is not None:
+        target, count = as_target(target, classes, request)
+        return target, replace(info, classes=count, class_names=classes.names, target_size=1)
+    assert info.table is not None
+    if not request.takes_values and is_one_hot(target):
+        names = request.class_names or tuple(label.name for label in info.table.labels)
+        return target.argmax(axis=1), replace(info, classes=target.shape[1], class_names=names)
+    info = replace(info, classes=None, class_names=None, target_size=target.shape[1])
+    return target, replace(info, multi_label=request.may_be_multi_label and is_multi_hot(target))

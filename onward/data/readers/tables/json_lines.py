@@ -1,0 +1,111 @@
+"""JSON Lines, and a JSON array of objects. Nested objects and lists become columns such as a.b and a[0]."""
+
+import json
+from collections.abc import Collection, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from onward.data.readers.limits import MAX_JSON_ARRAY_BYTES
+from onward.data.readers.tables.table import CHUNK_CHARACTERS, Chunk, Table, check_width, name_key, no_rows
+from onward.data.text import TextFile
+from onward.errors import DataError
+
+Record = dict[str, str | None]
+
+# Numbers stay as they are written, so that they are read as those of a CSV file are.
+_decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
+_CELLS_AT_ONCE = 1 << 20
+
+
+def open_json_lines(path: Path, hints: Collection[str], decimal: str | None) -> Table:
+    """The columns are the keys of the first two megabytes or so."""
+    text = TextFile(path)
+    _, records, _ = next(_records(text), ((), (), ""))
+    if not records:
+        raise no_rows()
+    names: dict[str, None] = {}
+    keys: set[str] = set()
+    for record in records:
+        # Two spellings in one object are two columns; in two objects, they are one.
+        new = [key for key in record if key not in names and name_key(key) not in keys]
+        names |= dict.fromkeys(new)
+        keys.update(map(name_key, new))
+        check_width(len(names))
+    return Table(list(names), partial(_chunks, text, list(names)), decimal or ".")
+
+
+def _chunks(text: TextFile, names: list[str]) -> Iterator[Chunk]:
+    known, by_key = set(names), {name_key(name): name for name in names}
+    step = max(1, _CELLS_AT_ONCE // max(1, len(names)))
+    for numbers, records, unit in _records(text):
+        for record in records:
+            for key in record.keys() - known:
+                record.setdefault(by_key.get(name_key(key), key), record[key])
+        for start in range(0, len(records), step):
+            some = records[start : start + step]
+            columns = {name: _strings([record.get(name) for record in some]) for name in names}
+            yield Chunk(columns, numbers[start : start + step], unit)
+
+
+def _strings(cells: list[str | None]) -> pa.Array:
+    try:
+        return pa.array(cells, pa.string())
+    except UnicodeError:  # half of an emoji, where a text was cut
+        return pa.array([cell and cell.encode(errors="replace").decode() for cell in cells], pa.string())
+
+
+def _records(text: TextFile) -> Iterator[tuple[list[int], list[Record], str]]:
+    with text.open() as file:
+        is_array = file.read(1024).lstrip().startswith("[")
+    with text.open() as file:
+        if is_array:
+            if text.path.stat().st_size > MAX_JSON_ARRAY_BYTES:
+                raise DataError(
+                    f"It is one JSON array of over {MAX_JSON_ARRAY_BYTES >> 20} MiB. Write an object a line."
+                )
+            items = list(enumerate(_parse(file.read(), 1), 1))
+            yield [n for n, _ in items], [_record(item, f"Item {n}") for n, item in items], "Item"
+            return
+        done = 0
+        while lines := file.readlines(CHUNK_CHARACTERS):
+            filled = {n: line for n, line in enumerate(lines, done + 1) if line.strip()}
+            done += len(lines)
+            if filled:
+                yield (
+                    list(filled),
+                    [_record(_parse(line, n), f"Line {n}") for n, line in filled.items()],
+                    "Line",
+                )
+
+
+def _parse(content: str, line: int) -> Any:
+    way_out = "Write one whole object on each line."
+    try:
+        return _decode(content.rstrip().removesuffix(","))
+    except json.JSONDecodeError as error:
+        place = f"Line {line + error.lineno - 1}, character {error.colno},"
+        raise DataError(f"{place} is not JSON ({error.msg}). {way_out}") from error
+    except RecursionError as error:
+        raise DataError(f"Line {line} is nested too deeply. {way_out}") from error
+
+
+def _record(item: Any, place: str) -> Record:
+    if not isinstance(item, dict):
+        raise DataError(f'{place} is not an object. Write each row as {{"column": value, ...}}.')
+    record: Record = {}
+    pending = [(key.strip(), value) for key, value in reversed(item.items())]
+    while pending:
+        name, value = pending.pop()
+        if value is None or isinstance(value, str):
+            record[name if name.isascii() else name.encode(errors="replace").decode()] = value
+        elif isinstance(value, bool):
+            record[name] = "true" if value else "false"
+        elif isinstance(value, dict):
+            pending += [(f"{name}.{key}", inner) for key, inner in reversed(value.items())]
+        else:
+            check_width(len(value))
+            pending += [(f"{name}[{index}]", value[index]) for index in reversed(range(len(value)))]
+    return record

@@ -1,0 +1,80 @@
+"""Parquet files. Structs and lists become columns such as a.b and a[0]."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from onward.data.readers.files import opened
+from onward.data.readers.limits import MAX_ROWS
+from onward.data.readers.tables.table import Chunk, Table, check_width, no_rows
+from onward.errors import DataError
+
+_CELLS_AT_ONCE, _MOST_ROWS = 1 << 20, 1 << 13
+
+
+def open_parquet(path: Path, hints: Collection[str], decimal: str | None) -> Table:
+    first = next(_chunks(path, 64), None)
+    if first is None:
+        raise no_rows()
+    names = list(first.columns)
+    rows = min(_MOST_ROWS, _CELLS_AT_ONCE // max(1, len(names)))
+    return Table(names, partial(_chunks, path, rows, names), decimal or ".")
+
+
+def _chunks(path: Path, rows: int, names: list[str] | None = None) -> Iterator[Chunk]:
+    done = 0
+    with _reading(path) as file:
+        for batch in file.iter_batches(rows, use_threads=False):
+            batch.validate(full=True)
+            pairs = zip(batch.schema.names, batch.columns, strict=True)
+            columns = dict(column for name, cells in pairs for column in _flattened(name.strip(), cells))
+            if names is not None:
+                nothing = pa.nulls(len(batch), pa.string())
+                columns = {name: columns.get(name, nothing) for name in names}
+            if len(batch):
+                yield Chunk(columns, range(done + 1, done + 1 + len(batch)), "Row")
+            done += len(batch)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[pq.ParquetFile]:
+    with opened(path, expected=("parquet",)):
+        try:
+            with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
+                check_width(file.metadata.num_columns)
+                if file.metadata.num_rows > MAX_ROWS:
+                    raise DataError(f"It has more rows than the limit of {MAX_ROWS:,}. Save a part of it.")
+                yield file
+        except (pa.ArrowException, OSError, ValueError) as error:
+            cause = " ".join(str(error).split())
+            raise DataError(f"It is damaged, or not Parquet ({cause}). Save it again.") from error
+
+
+def _flattened(name: str, cells: pa.Array) -> Iterator[tuple[str, pa.Array]]:
+    kind = cells.type
+    if pa.types.is_dictionary(kind):
+        yield from _flattened(name, cells.dictionary_decode())
+    elif pa.types.is_struct(kind):
+        for field, inner in zip(kind, cells.flatten(), strict=True):
+            yield from _flattened(f"{name}.{field.name}", inner)
+    elif pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+        starts, items = np.cumsum(lengths) - lengths, cells.flatten()
+        check_width(int(lengths.max(initial=0)))
+        for index in range(lengths.max(initial=0)):
+            yield from _flattened(
+                f"{name}[{index}]", items.take(pa.array(starts + index, mask=lengths <= index))
+            )
+    elif pa.types.is_floating(kind) or pa.types.is_integer(kind):
+        yield name, cells
+    else:
+        try:
+            yield name, cells.cast(pa.string())
+        except pa.ArrowException:  # bytes or maps: a column without values, which is left out
+            yield name, pa.nulls(len(cells), pa.string())

@@ -1,0 +1,92 @@
+"""Everything that is worked out about a file before it sees data. A change to the graph makes a new one."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import onnx_ir
+
+from onward.frontend.imported.analysis.randomness import Drop, find_drops, randomness_warning
+from onward.frontend.imported.analysis.structure import data_inputs, downstream, inlined, live_nodes
+from onward.frontend.imported.analysis.weights import Weight, find_weights, stored_values
+from onward.frontend.imported.files.metadata import stored_class_names
+from onward.frontend.imported.interface import by_name, host_array, outputs_type, port_of
+from onward.frontend.imported.labels import Labels, find_labels, own_labels
+from onward.frontend.imported.precision import Precision
+from onward.frontend.imported.text import TEXT, TextHead, Vocabulary
+from onward.ir import Array, DType
+from onward.ir.types import FLOAT64
+
+
+class Analysis:
+    def __init__(self, original: onnx_ir.Model, earlier: Iterable[Weight] = ()) -> None:
+        """Neither `original` nor `model`, which is the same without functions, is ever changed."""
+        self.original = original
+        self.model = inlined(original)
+        self.graph = self.model.graph
+        self.weights = find_weights(self.model, {id(weight.payload): weight for weight in earlier})
+        self.inputs = [port_of(value) for value in data_inputs(self.graph)]
+        self.outputs = [port_of(value) for value in self.graph.outputs]
+        self.several_outputs = outputs_type([port.name for port in self.outputs])
+        self.labels = find_labels(self.graph)
+        self.text_head = TextHead(self.model)
+        # What a trace is given: the numeric inputs, and the numbers that were made of the others.
+        numeric = [value for value in data_inputs(self.graph) if port_of(value).dtype not in TEXT]
+        self.feeds = {str(value.name): value for value in (*numeric, *self.text_head.outputs)}
+        doubles = any(port.dtype == "float64" for port in self.inputs) or any(
+            weight.holder is not None and weight.dtype == FLOAT64 for weight in self.weights
+        )
+        self.precision = Precision(narrow_doubles=doubles)
+        self.dtypes: dict[str, DType] = {
+            str(value.name): self.precision.dtype(value.type.dtype.numpy())
+            for value in numeric
+            if isinstance(value.type, onnx_ir.TensorType)
+        }
+        self.vocabulary = Vocabulary()
+        self.texts = [
+            (value, payload)
+            for value, payload in stored_values(self.graph)
+            if getattr(payload, "dtype", None) == onnx_ir.DataType.STRING
+        ]
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Analysis":
+        """Shares the graph, which is too deep for Python to copy, and copies the weights."""
+        return Analysis(self.original, [weight.copied(memo) for weight in self.weights])
+
+    def host_inputs(self, given: Mapping[int | str, Any]) -> dict[str, Array]:
+        """The arrays for `feeds`, from what a caller passed by position or by name."""
+        inputs = by_name([port.name for port in self.inputs], given)
+        for port in self.inputs:
+            if port.name in self.dtypes:
+                inputs[port.name] = host_array(port, inputs[port.name], self.dtypes[port.name])
+        if self.text_head.outputs:
+            inputs |= self.text_head(inputs)
+        return {name: inputs[name] for name in self.feeds}
+
+    @cached_property
+    def classes(self) -> Labels | None:
+        """The labels in the graph, or else the names that a run stored."""
+        return own_labels(self.labels) or stored_class_names(self.original) or self.labels
+
+    @cached_property
+    def nodes(self) -> list[onnx_ir.Node]:
+        return live_nodes(self.graph)
+
+    @cached_property
+    def data(self) -> set[onnx_ir.Value]:
+        """The values whose elements depend on the inputs."""
+        return downstream(self.nodes, data_inputs(self.graph))
+
+    @cached_property
+    def drops(self) -> dict[onnx_ir.Node, Drop]:
+        return find_drops(self.graph)
+
+    @cached_property
+    def randomness(self) -> str | None:
+        """A warning, if the model is random in inference too."""
+        return randomness_warning(self.nodes, self.drops)
+
+    @cached_property
+    def labels_as_text(self) -> set[onnx_ir.Value]:
+        makers = [n for n in self.nodes if any(name.endswith("_strings") for name in n.attributes)]
+        return downstream(self.nodes, [*(value for value, _ in self.texts), *(n.outputs[0] for n in makers)])

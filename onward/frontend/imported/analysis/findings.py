@@ -1,0 +1,99 @@
+"""Signs that a file will not train as the network that it was exported from would."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from onward.frontend.imported.analysis import tables
+from onward.frontend.imported.analysis.analysis import Analysis
+from onward.frontend.imported.analysis.names import readers_of
+from onward.frontend.imported.analysis.structure import some
+from onward.frontend.imported.analysis.torch_hints import KEEP_EVERYTHING, TorchHints
+from onward.frontend.imported.analysis.untrainable import blocked_by_quantization
+from onward.frontend.imported.analysis.weights import Weight
+from onward.frontend.imported.surgery.sharing import Tied, merged_with
+
+_RENAMED = re.compile(r"onnx::\w+|val_\d+|\d+")
+
+
+def findings(file: Analysis) -> list[str]:
+    parameters = [weight for weight in file.weights if weight.verdict.role == "parameter"]
+    torch = TorchHints(file.model)
+    by_exporter = [*_merged(parameters), *_copies(parameters)]
+    by_exporter += unlike_the_module(file)
+    advice = [KEEP_EVERYTHING] if by_exporter and torch.exported else []
+    others = filter(None, [blocked_by_quantization(file), file.randomness])
+    return [*by_exporter, *advice, *_filter_banks(file, parameters), *others]
+
+
+def unlike_the_module(file: Analysis) -> list[str]:
+    """Why the weights cannot go back into the PyTorch module that the file was exported from."""
+    parameters = [weight for weight in file.weights if weight.verdict.role == "parameter"]
+    torch = TorchHints(file.model)
+    return [*_folded(file, parameters, torch), *_renamed(parameters)] if torch.exported else []
+
+
+def _merged(parameters: list[Weight]) -> Iterator[str]:
+    for weight in parameters:
+        if others := merged_with(weight):
+            yield (
+                f"{weight.name!r} is shared with {some(others)}, perhaps only because their values were "
+                "equal at export. They train as one; `untie()` separates them."
+            )
+
+
+def _copies(parameters: list[Weight]) -> Iterator[str]:
+    alike: dict[Hashable, list[Weight]] = defaultdict(list)
+    for weight in parameters:
+        matrix = weight.stored
+        if matrix.ndim != 2 or min(matrix.shape) < 2 or tables.is_uniform(matrix):
+            continue
+        # What a matrix has in common with its transpose.
+        earlier = alike[frozenset(matrix.shape), matrix.diagonal()[:8].tobytes()]
+        for other in earlier[:8]:
+            flipped = np.array_equal(other.stored.T, matrix)
+            tied = isinstance(weight.holder, Tied) or isinstance(other.holder, Tied)
+            if not tied and (flipped or np.array_equal(other.stored, matrix)):
+                yield (
+                    f"{weight.name!r} is a {'transposed ' if flipped else ''}copy of {other.name!r}. They "
+                    f"train apart; if they are one weight, call `tie({other.name!r}, {weight.name!r})`."
+                )
+                break
+        earlier.append(weight)
+
+
+def _folded(file: Analysis, parameters: list[Weight], torch: TorchHints) -> Iterator[str]:
+    # The newer exporter lists every buffer; the older one renames the convolutions that it folds into.
+    listed = sum(name.endswith("running_mean") for name in torch.kinds)
+    left = sum(node.op_type == "BatchNormalization" for node in file.nodes)
+    renamed = (weight for weight in parameters if _RENAMED.fullmatch(weight.name) and weight.stored.ndim > 2)
+    fused = sum(any(node.op_type == "Conv" for node in weight.values[0].consumers()) for weight in renamed)
+    # Without its list, the newer one shows by the bias that it adds to a layer.
+    fused += sum(weight.name.endswith(".weight_bias") for weight in parameters)
+    if (count := listed - left if torch.kinds else fused) > 0:
+        yield (
+            f"BatchNorm seems to be folded into {count} of the layers. They train as plain layers, without "
+            "batch statistics, so a learning rate that you set must be low. Their weights cannot go back "
+            "into the PyTorch module, which would apply BatchNorm a second time."
+        )
+
+
+def _renamed(parameters: list[Weight]) -> Iterator[str]:
+    if names := [weight.name for weight in parameters if _RENAMED.fullmatch(weight.name)]:
+        yield (
+            f"The exporter renamed weights and may have rearranged them ({some(names)}). They train, but "
+            "cannot go back into the PyTorch module."
+        )
+
+
+def _filter_banks(file: Analysis, parameters: list[Weight]) -> Iterator[str]:
+    for weight in parameters:
+        if weight.trains and weight.stored.ndim > 2 and tables.is_filter_bank(weight.stored):
+            layers = [node for node in readers_of(weight, file.data) if "Conv" in node.op_type]
+            if layers:
+                yield (
+                    f"{weight.name!r} holds windowed sines and cosines, the fixed filters of a Fourier "
+                    f"transform (STFT). To keep them, call `freeze({weight.name!r})` (--freeze)."
+                )

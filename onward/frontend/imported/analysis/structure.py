@@ -1,0 +1,116 @@
+"""Questions about the graph of a file."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import onnx_ir
+from onnx_ir.passes.common import InlinePass
+
+from onward.errors import ModelError
+from onward.frontend.imported.files.loop_weights import carried_weights, stop_carrying
+from onward.frontend.imported.files.tensors import clone
+from onward.frontend.nn.module import listed
+from onward.ir.reading import Reader
+
+# These read the type or the shape of their operand, and none of its elements.
+_READ_SHAPE_ONLY = frozenset({"EyeLike", "Shape", "Size"})
+
+
+def inlined(model: onnx_ir.Model) -> onnx_ir.Model:
+    """A model whose layers read their weights directly; itself if they all do. Payloads are shared.
+
+    It has no local functions, and no Loop hands a stored tensor from trip to trip.
+    """
+    if not model.functions and not any(map(carried_weights, model.graph.all_nodes())):
+        return model
+    flat = clone(model)
+    for function in flat.functions.values():
+        # ONNX lets the versions differ only where the ops are the same in both.
+        for domain in function.opset_imports.keys() & flat.opset_imports.keys():
+            function.opset_imports[domain] = flat.opset_imports[domain]
+    try:
+        InlinePass()(flat)
+    except (ValueError, RuntimeError, KeyError) as error:
+        raise ModelError(f"The model's local functions cannot be expanded: {error}") from None
+    flat.functions.clear()
+    for node in list(flat.graph.all_nodes()):  # outer Loops come first
+        stop_carrying(node, carried_weights(node))
+    return flat
+
+
+def op_of(node: onnx_ir.Node) -> str:
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def label_of(node: onnx_ir.Node) -> str:
+    return node.name or next((str(output.name) for output in node.outputs if output.name), node.op_type)
+
+
+def some(names: Iterable[str]) -> str:
+    """A few of the names, for a message."""
+    return listed({repr(name) for name in names}, most=3)
+
+
+def operands(node: onnx_ir.Node) -> list[onnx_ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def operand(node: onnx_ir.Node, position: int) -> onnx_ir.Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
+def made_by(value: onnx_ir.Value | None, *op_types: str) -> onnx_ir.Node | None:
+    node = None if value is None else value.producer()
+    return node if node is not None and node.op_type in op_types else None
+
+
+def origin(value: onnx_ir.Value, through: Sequence[str] = ("Identity", "Cast")) -> onnx_ir.Value:
+    """What `value` is a copy of."""
+    while node := made_by(value, *through):
+        value = operands(node)[0]
+    return value
+
+
+def subgraphs(node: onnx_ir.Node) -> list[onnx_ir.Graph]:
+    return [a.as_graph() for a in node.attributes.values() if a.type == onnx_ir.AttributeType.GRAPH]
+
+
+def live_nodes(graph: onnx_ir.Graph, outputs: Sequence[onnx_ir.Value] | None = None) -> list[onnx_ir.Node]:
+    """The nodes that the outputs need, in order, each followed by those of its subgraphs."""
+    return list(_with_inner(Reader({}, {}).needed(graph, graph.outputs if outputs is None else outputs)))
+
+
+def _with_inner(nodes: Iterable[onnx_ir.Node]) -> Iterator[onnx_ir.Node]:
+    for node in nodes:
+        yield node
+        for body in subgraphs(node):
+            yield from body.all_nodes()
+
+
+def data_inputs(graph: onnx_ir.Graph) -> list[onnx_ir.Value]:
+    """The inputs that a caller feeds: older files list their weights as inputs too."""
+    return [value for value in graph.inputs if value.name not in graph.initializers]
+
+
+def downstream(nodes: Iterable[onnx_ir.Node], sources: Iterable[onnx_ir.Value]) -> set[onnx_ir.Value]:
+    """`sources` and the values whose elements depend on them. Control flow is taken to depend on them."""
+    reached = set(sources)
+    for node in nodes:
+        bodies = subgraphs(node)
+        read = node.inputs[:1] if node.op_type == "CastLike" else node.inputs
+        if bodies or (node.op_type not in _READ_SHAPE_ONLY and not reached.isdisjoint(read)):
+            reached.update(node.outputs, *(body.inputs for body in bodies))
+    return reached
+
+
+def answering_outputs(graph: onnx_ir.Graph) -> list[onnx_ir.Value]:
+    """The outputs, with those last that no input reaches, such as a stored version number."""
+    data = downstream(live_nodes(graph), data_inputs(graph))
+    return sorted(graph.outputs, key=lambda value: value not in data)
+
+
+def tensor_names(graph: onnx_ir.Graph) -> set[str]:
+    graphs = (graph, *graph.subgraphs())
+    values = (value for g in graphs for node in g for value in node.outputs)
+    return {str(v.name) for v in values} | {
+        str(v.name) for g in graphs for v in (*g.inputs, *g.initializers.values())
+    }

@@ -1,0 +1,219 @@
+"""Replacing the last layer of a classifier by one for another number of classes."""
+
+import math
+from collections.abc import Container
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir
+from onnx_ir.convenience import get_const_tensor
+
+from onward.errors import OnwardError
+from onward.frontend.imported.analysis.analysis import Analysis
+from onward.frontend.imported.analysis.structure import (
+    data_inputs,
+    downstream,
+    label_of,
+    live_nodes,
+    made_by,
+    operand,
+    operands,
+)
+from onward.frontend.imported.interface import port_of
+from onward.frontend.imported.probing import probed
+from onward.frontend.imported.surgery.cutting import set_outputs
+from onward.frontend.imported.surgery.editing import Editor
+from onward.frontend.imported.surgery.head import initial, main_output
+from onward.ir import Array, Value
+from onward.ir.reading import Reader
+from onward.ir.schema import RESHAPES
+from onward.ir.types import FLOAT32
+
+_POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "ReduceMean")
+# What may lie between the last layer and the output.
+_TAIL = frozenset(
+    {*RESHAPES, *_POOLS, "BatchNormalization", "Cast", "Dropout", "Identity", "Log", "LogSoftmax"}
+    | {"Normalizer", "Resize", "Sigmoid", "Softmax", "Transpose", "Upsample"}
+)
+
+
+class LastLayer(NamedTuple):
+    layer: onnx_ir.Node
+    bias: tuple[onnx_ir.Node, int] | None  # where a separate Add reads it
+    scores: onnx_ir.Value
+
+
+def last_layer(graph: onnx_ir.Graph) -> LastLayer | None:
+    """The linear layer or 1x1 convolution that gives the model's scores, if it ends in one."""
+    data = downstream(live_nodes(graph), data_inputs(graph))
+    value = scores = _one_side(main_output(graph))
+    passed: list[str] = []
+    bias = None
+    while (node := value.producer()) is not None:
+        stored = [i for i, each in enumerate(node.inputs) if each is not None and each not in data]
+        if _is_layer(node, stored):
+            return LastLayer(node, bias, scores)
+        if bias is not None or len(stored) == len(node.inputs):
+            return None
+        if node.op_type == "Add" and len(stored) == 1:
+            bias = node, stored[0]
+        elif not _is_tail(node, stored, passed):
+            return None
+        passed.append(node.op_type)
+        value = next(each for each in operands(node) if each in data)
+    return None
+
+
+def _one_side(scores: onnx_ir.Value) -> onnx_ir.Value:
+    """p, where the scores are 1 - p beside p."""
+    sides = operands(concat) if (concat := made_by(scores, "Concat")) else []
+    return (
+        sides[1] if len(sides) == 2 and made_by(sides[0], "Sub") and made_by(sides[1], "Sigmoid") else scores
+    )
+
+
+def _is_layer(node: onnx_ir.Node, stored: Container[int]) -> bool:
+    if node.op_type == "Conv":
+        pointwise = 1 in stored and math.prod(_weight_of(node).shape[2:]) == 1
+        return pointwise and node.attributes.get_int("group", 1) == 1
+    if node.op_type in ("Gemm", "MatMul"):
+        return 1 in stored and _weight_of(node).ndim == 2
+    return node.op_type == "LinearClassifier"
+
+
+def _is_tail(node: onnx_ir.Node, stored: list[int], passed: list[str]) -> bool:
+    if node.op_type in ("Div", "Mul"):  # a temperature
+        return len(stored) == 1 and _static(node, stored[0]).size == 1
+    if node.op_type == "Relu":  # SqueezeNet's, ahead of its pooling
+        return any(pool in passed for pool in _POOLS)
+    return node.op_type in _TAIL and not (node.op_type == "BatchNormalization" and "Relu" in passed)
+
+
+def _static(node: onnx_ir.Node, position: int) -> Value:
+    assert node.graph is not None
+    return Reader(node.graph.opset_imports, {}).read(node.graph, [operands(node)[position]])[0]
+
+
+def _weight_of(layer: onnx_ir.Node) -> Value:
+    return _static(layer, 1)
+
+
+def with_replaced_layer(file: Analysis, classes: int) -> onnx_ir.Model:
+    editor = Editor(file.model)
+    found = last_layer(editor.graph)
+    if found is None:
+        raise OnwardError(
+            "The model does not end in a linear layer or a 1x1 convolution that could be replaced."
+        )
+    change = _Replacement(editor, found.layer, classes)
+    if found.bias:
+        change.renew_bias(*found.bias)
+    changed = change.follow(found.scores)
+    outputs = [value for value in editor.graph.outputs if value in changed or value not in change.affected]
+    set_outputs(editor.graph, outputs if found.scores in outputs else [found.scores, *outputs])
+    found.scores.dtype = found.scores.dtype or onnx_ir.DataType.from_numpy(change.dtype)
+    model = editor.finish()
+    _declare(file, model, changed, found.layer)
+    return model
+
+
+class _Replacement:
+    def __init__(self, editor: Editor, layer: onnx_ir.Node, classes: int) -> None:
+        self._editor, self._layer, self._classes = editor, layer, classes
+        self.affected = downstream(editor.graph, layer.outputs)
+        if layer.op_type == "LinearClassifier":
+            self._renew_attributes()
+            return
+        weight = _weight_of(layer)
+        axis = 0 if layer.op_type == "Conv" or layer.attributes.get_int("transB") else 1
+        self.dtype, self._old = weight.dtype, weight.shape[axis]
+        self._fan_in = weight.size // self._old
+        shape = (*weight.shape[:axis], classes, *weight.shape[axis + 1 :])
+        elements = initial(shape, self._fan_in, self.dtype)
+        # The stored weight keeps its name and its layout, so that it can go back into its framework.
+        swap = made_by(layer.inputs[1], "Transpose")
+        if swap and weight.ndim == 2 and len(swap.outputs[0].uses()) == 1:
+            self._store(swap, 0, elements.T)
+            swap.outputs[0].shape = None
+        else:
+            self._store(layer, 1, elements)
+        if operand(layer, 2) is not None:
+            self.renew_bias(layer, 2)
+
+    def renew_bias(self, node: onnx_ir.Node, position: int) -> None:
+        spread = (1,) * (_weight_of(self._layer).ndim - 2) if node is not self._layer else ()
+        self._store(node, position, initial((self._classes, *spread), self._fan_in, self.dtype))
+
+    def follow(self, scores: onnx_ir.Value) -> set[onnx_ir.Value]:
+        """Fits the nodes after the layer to the new classes. Returns the values that still make sense."""
+        changed = {self._layer.outputs[-1]}
+        needed = set(live_nodes(self._editor.graph, [scores]))
+        for node in self._editor.graph:
+            read = self.affected.intersection(operands(node))
+            if read and read <= changed and (node in needed or node.op_type in _TAIL | {"ArgMax"}):
+                self._fit(node)
+                changed.update(node.outputs)
+        return changed
+
+    def _fit(self, node: onnx_ir.Node) -> None:
+        widened = self._old == 1 < self._classes and self._layer.op_type != "Conv"
+        if node.op_type == "BatchNormalization":
+            for position, fill in enumerate((1, 0, 0, 1), start=1):
+                self._store(node, position, np.full(self._classes, fill, _static(node, position).dtype))
+        # Behind a Relu, a class whose first scores are all negative would never learn.
+        elif node.op_type == "Relu" or (widened and node.op_type in ("Reshape", "Squeeze")):
+            node.op_type = "Identity"
+            node.resize_inputs(1)
+            node.attributes.clear()
+        elif node.op_type == "Sigmoid" and self._old == 1 < self._classes:
+            node.op_type = "Softmax"
+            node.attributes["axis"] = onnx_ir.AttrInt64("axis", self._class_axis())
+        elif node.op_type in ("Reshape", "Resize"):
+            self._fit_sizes(node, 1 if node.op_type == "Reshape" else 3)
+
+    def _class_axis(self) -> int:
+        return 1 if self._layer.op_type == "Conv" or self._editor.model.opset_imports[""] < 11 else -1
+
+    def _fit_sizes(self, node: onnx_ir.Node, position: int) -> None:
+        given = operand(node, position)
+        if given is not None and (stored := get_const_tensor(given)) is not None:
+            sizes = stored.numpy().copy()
+            if len(places := np.flatnonzero(sizes[1:] == self._old)):
+                sizes[1 + places[0 if self._layer.op_type == "Conv" else -1]] = self._classes
+                self._store(node, position, sizes)
+
+    def _renew_attributes(self) -> None:
+        attributes = self._layer.attributes
+        self.dtype, self._old = FLOAT32, len(attributes["intercepts"].value)
+        self._fan_in = len(attributes["coefficients"].value) // self._old
+        for name, size in (("coefficients", self._classes * self._fan_in), ("intercepts", self._classes)):
+            attributes[name] = onnx_ir.AttrFloat32s(name, initial((size,), self._fan_in, FLOAT32).tolist())
+        attributes.pop("classlabels_strings", None)
+        attributes["classlabels_ints"] = onnx_ir.AttrInt64s("classlabels_ints", range(self._classes))
+        self._layer.outputs[0].type = self._layer.outputs[0].shape = None
+
+    def _store(self, node: onnx_ir.Node, position: int, elements: Array) -> None:
+        old = node.inputs[position]
+        assert old is not None
+        node.replace_input_with(position, self._editor.weight(str(old.name), elements))
+
+
+def _declare(
+    before: Analysis, model: onnx_ir.Model, changed: set[onnx_ir.Value], layer: onnx_ir.Node
+) -> None:
+    """Renews the declared shapes after the layer. Outputs keep their dynamic axes."""
+    declared = {value: port_of(value).shape for value in model.graph.outputs if value in changed}
+    for value in changed:
+        value.shape = None
+    values = probed(Analysis(model, before.weights))
+    if not values and probed(before):
+        raise OnwardError(
+            f"The nodes after {label_of(layer)!r} fit only its old number of classes. Cut the model at "
+            f"that layer's input, {operands(layer)[0].name!r}, with `outputs=` (--cut); then add the head."
+        )
+    for value, dims in declared.items():
+        old = dict(enumerate(dims or [None]))
+        sizes = values[value].shape if values else [None] * len(old)
+        value.shape = onnx_ir.Shape(
+            [size if isinstance(old.get(axis, 0), int) else old[axis] for axis, size in enumerate(sizes)]
+        )

@@ -1,0 +1,51 @@
+"""Freezing by pattern, over the names of a file's weights, layers and nodes."""
+
+from onward.frontend.imported.analysis.analysis import Analysis
+from onward.frontend.imported.analysis.names import any_matches, names_of_node, names_of_weight
+from onward.frontend.imported.analysis.roles import Verdict
+from onward.frontend.imported.analysis.structure import label_of
+from onward.frontend.imported.analysis.weights import Weight
+from onward.frontend.nn.module import matches
+
+_OVERRULED = Verdict("parameter", "unfrozen by name")
+
+
+class Freezer:
+    def __init__(self, file: Analysis, prefix: str = "") -> None:
+        """`prefix` is the model's own name inside a larger module, and a dot."""
+        self._file, self._prefix = file, prefix
+
+    def weights(self, pattern: str) -> list[Weight]:
+        """The parameters and statistics that match."""
+        held = (weight for weight in self._file.weights if weight.verdict.role != "constant")
+        return [
+            w for w in held if pattern == "*" or self._matches(names_of_weight(w, self._file.data), pattern)
+        ]
+
+    def dropouts(self, pattern: str) -> set[str]:
+        nodes = (node for node in self._file.nodes if node.op_type == "Dropout" or node in self._file.drops)
+        return {label_of(node) for node in nodes if self._matches(names_of_node(node), pattern)}
+
+    def set_frozen(self, pattern: str, *, frozen: bool) -> bool:
+        """Returns whether anything matched. A constant answers to its name, or a glob that finds no more."""
+        chosen = self.weights(pattern)
+        constants = {self._prefix + w.name: w for w in self._file.weights if w.verdict.role == "constant"}
+        if not chosen and pattern != "*":
+            chosen = [
+                weight
+                for name, weight in constants.items()
+                if matches(name, pattern)
+                or (weight.verdict.saved and self._matches(names_of_weight(weight, self._file.data), pattern))
+            ]
+        elif pattern in constants:
+            chosen.append(constants[pattern])
+        for weight in chosen:
+            if weight.verdict.role == "constant" and not frozen:
+                weight.verdict = _OVERRULED
+                weight.hold()
+            if weight.holder is not None:
+                weight.holder.frozen = frozen
+        return bool(chosen)
+
+    def _matches(self, names: set[str], pattern: str) -> bool:
+        return any_matches(names, pattern, self._prefix)

@@ -1,0 +1,69 @@
+"""Traces a function, compiles it for each shape and caches the programs, or else runs it op by op."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from onward.backends import BackendChoice
+from onward.frontend.jit.cache import CompiledCache, Fingerprint
+from onward.frontend.jit.compiled import Compiled
+from onward.frontend.jit.eager import EagerTrace, Kernels
+from onward.frontend.jit.outputs import map_tensors, tensors_in
+from onward.frontend.state import State
+from onward.frontend.trace import INFERENCE, Mode, NeedsDataError, Trace
+from onward.ir import Array
+from onward.passes import LEAN, MemoryPlan
+from onward.runtime import exclusive
+
+# Makes its inputs with `trace.feed`, and returns tensors, alone or in tuples, lists and dicts.
+Traceable = Callable[[Trace], Any]
+
+
+class Jit:
+    """The programs of one model. A `key` names a function together with the types of its inputs."""
+
+    def __init__(
+        self,
+        choice: BackendChoice,
+        fingerprint: Callable[[], Fingerprint],
+        names: Callable[[], Mapping[State, str]],
+        memory: MemoryPlan = LEAN,
+    ) -> None:
+        self.choice, self.memory, self._names = choice, memory, names
+        # None marks a function that branches on its data.
+        self.cache: CompiledCache[Compiled | None] = CompiledCache(fingerprint)
+        self._kernels = Kernels(choice.threads)
+
+    def __call__(self, key: Hashable, function: Traceable, arrays: Sequence[Array]) -> Any:
+        """The function's output in inference mode, as arrays. One that branches on its data runs op by op."""
+
+        def compile_() -> Compiled | None:
+            try:
+                return self.compile(function)
+            except NeedsDataError:
+                return None
+
+        with exclusive():
+            compiled = self.cache.get(key, compile_)
+            return compiled(arrays) if compiled else self.run_eagerly(function, arrays)[0]
+
+    def compiled(self, key: Hashable, function: Traceable, mode: Mode = INFERENCE) -> Compiled:
+        found = self.cache.get(key, partial(self.compile, function, mode))
+        assert found is not None, "calls and compilations use different keys"
+        return found
+
+    def compile(self, function: Traceable, mode: Mode = INFERENCE) -> Compiled:
+        """Without the cache."""
+        with Trace(mode).active() as trace:
+            return Compiled(trace, function(trace), self._names(), self.choice, self.memory)
+
+    def run_eagerly(
+        self, function: Traceable, arrays: Sequence[Array], mode: Mode = INFERENCE
+    ) -> tuple[Any, frozenset[State]]:
+        """The function's output as arrays, and the state that it wrote."""
+        with EagerTrace(arrays, self._kernels, mode).active() as trace:
+            tensors = tensors_in(output := function(trace))
+            results = dict(
+                zip(tensors, trace.finish([tensor.value for tensor in tensors.values()]), strict=True)
+            )
+        return map_tensors(lambda name, _: results[name], output), frozenset(trace.writes)

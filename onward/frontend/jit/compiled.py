@@ -1,0 +1,87 @@
+"""From a trace to something that runs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from onward import passes
+from onward.backends import PORTABLE, Backend, BackendChoice
+from onward.frontend.jit.outputs import map_tensors, tensors_in
+from onward.frontend.state import State
+from onward.frontend.trace import Trace, unused_name
+from onward.ir import Array, Graph, Value
+from onward.ir.inference import require_known_shapes
+from onward.ir.types import FLOAT32, DType
+from onward.runtime import exclusive
+
+_Key = TypeVar("_Key")
+
+
+class Compiled:
+    """Runs a trace on arrays, given in the order of its feeds."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        output: Any,
+        names: Mapping[State, str],
+        choice: BackendChoice,
+        memory: passes.MemoryPlan = passes.LEAN,
+    ) -> None:
+        """`output` is a tensor, or tuples, lists and dicts of tensors. The trace is active."""
+        tensors = tensors_in(output)
+        self._labels = {name: unused_name(f"result.{i}", trace.feeds) for i, name in enumerate(tensors)}
+        values = {self._labels[name]: tensor.value for name, tensor in tensors.items()}
+        if not trace.is_prepared and not trace.training:
+            values = prepared(trace, values, choice.backend)
+        require_known_shapes(values.values())
+        graph, state = trace.graph(values, names)
+        self.collectives: list[str] = []
+        if trace.across_ranks:
+            graph = passes.order_collectives(graph, trace.feeds, idle=trace.idle)
+            self.collectives = passes.describe_collectives(graph)
+        self.program = choice.compile(graph, set(trace.feeds), state, memory)
+        self.written = frozenset(trace.writes)
+        self._output, self._feeds = output, list(trace.feeds)
+        self._checks = [(self._feeds.index(name), check) for name, check in trace.checks]
+        self._first = next(iter(values), "")
+
+    def __call__(self, arrays: Sequence[Array]) -> Any:
+        """The traced output, with arrays in place of its tensors."""
+        with exclusive():
+            self.program.run(self.checked(arrays))
+            return map_tensors(
+                lambda name, _: self.program.variables[self._labels[name]].read(), self._output
+            )
+
+    def checked(self, arrays: Sequence[Array]) -> dict[str, Array]:
+        """The feeds by name. Raises a DataError if one does not fit."""
+        for position, check in self._checks:
+            check(arrays[position])
+        return dict(zip(self._feeds, arrays, strict=True))
+
+    def start(self, feeds: Mapping[str, Array]) -> Array | Callable[[], Array]:
+        """Runs on checked feeds. Gives the only output, or on a GPU a way to wait for it."""
+        self.program.run(feeds)
+        return self.program.result(self._first)
+
+
+def prepared(
+    trace: Trace, outputs: Mapping[str, Value], backend: Backend = PORTABLE, precision: DType = FLOAT32
+) -> dict[str, Value]:
+    """`outputs` after the passes that precede autodiff."""
+    trace.is_prepared = True
+    if trace.eager:
+        return dict(outputs)
+    return transformed(trace, outputs, lambda graph: backend.fuse_forward(passes.prepare(graph), precision))
+
+
+def transformed(
+    trace: Trace, outputs: Mapping[_Key, Value], pass_: Callable[[Graph], Graph]
+) -> dict[_Key, Value]:
+    """`outputs` after a pass. The trace's writes go through it as well."""
+    reads = [*trace.feeds.values(), *(value for value in trace.reads.values() if not value.static)]
+    results = [*outputs.values(), *trace.writes.values()]
+    graph = Graph({str(i): v for i, v in enumerate(reads)}, {str(i): v for i, v in enumerate(results)})
+    results = list(pass_(graph).outputs.values())
+    trace.writes = dict(zip(trace.writes, results[len(outputs) :], strict=True))
+    return dict(zip(outputs, results, strict=False))

@@ -1,0 +1,1 @@
+"""Onward's own ops, and formulas that readers, rules and lowerings share."""

@@ -1,0 +1,1 @@
+"""The loop IR, which a backend renders as its own kernels."""

@@ -1,0 +1,116 @@
+"""Writes composite ops in the few that loops compute."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import numpy as np
+
+from onward.backends.cpu.loops.formulas import CHECKED_INDEX
+from onward.ir import Graph, Node, TensorType, Value, constant, emit, op, scalar_of
+from onward.ir.ops.normalization import per_channel
+from onward.ir.ops.reductions import is_regular, reduced_axes
+from onward.ir.schema import ELEMENTWISE, REDUCTIONS
+from onward.ir.types import BFLOAT16, FLOAT32, INT32, INT64
+
+
+def expand_composites(graph: Graph) -> Graph:
+    """After: bfloat16 is only moved and cast; arithmetic is in float32, and rounded op by op."""
+    if any(x.dtype == BFLOAT16 for node in graph.nodes for x in node.operands):
+        graph = graph.rewrite(_through_float32)
+    return graph.rewrite(_expanded)
+
+
+def _through_float32(node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
+    computes = node.op in ELEMENTWISE or node.op in REDUCTIONS or node.op in _EXPANSIONS
+    if not computes or node.op in ("Cast", "Identity") or all(x.dtype != BFLOAT16 for x in node.operands):
+        return None
+    wide = [x.astype(FLOAT32) if x is not None and x.dtype == BFLOAT16 else x for x in inputs]
+    types = [TensorType(FLOAT32, y.shape) if y.dtype == BFLOAT16 else y.type for y in node.outputs]
+    outputs = emit(node.op, wide, node.attrs, types=types)
+    return [new.astype(old.dtype) for new, old in zip(outputs, node.outputs, strict=True)]
+
+
+def _expanded(node: Node, inputs: list[Value | None]) -> Value | None:
+    if node.op not in _EXPANSIONS or len(node.outputs) > 1 or not is_regular(node):
+        return None
+    return _EXPANSIONS[node.op](node, *inputs) if node.operands[0].dtype == FLOAT32 else None
+
+
+def _softmax(node: Node, x: Value) -> Value:
+    axis = node.attrs["axis"]
+    shifted = x - x.max(axis, keepdims=True)
+    powers = op.Exp(shifted)
+    total = powers.sum(axis, keepdims=True)
+    return shifted - op.Log(total) if node.op == "LogSoftmax" else powers * op.Reciprocal(total)
+
+
+def _gelu(node: Node, x: Value) -> Value:
+    if node.attrs["approximate"] == "tanh":  # (1 + tanh(u)) / 2 = sigmoid(2 u)
+        scale = 2 * math.sqrt(2 / math.pi)
+        return x * op.Sigmoid(x * (x * x * (0.044715 * scale) + scale))
+    return x * 0.5 * (op.Erf(x * math.sqrt(0.5)) + 1)
+
+
+def _clipped(x: Value, low: Value | float | None = None, high: Value | float | None = None) -> Value:
+    x = x if low is None else op.Max(x, low)
+    return x if high is None else op.Min(x, high)
+
+
+def _power(node: Node, x: Value, exponent: Value) -> Value | None:
+    return x * x * x if scalar_of(exponent) == 3 and x.shape == node.outputs[0].shape else None
+
+
+def _moment(node: Node, x: Value, *_: Value | None) -> Value | None:
+    if (axes := reduced_axes(node)) is None:
+        return None
+    total = (x * x if node.op == "ReduceSumSquare" else x).sum(axes).reshape(node.outputs[0].shape)
+    return total / (x.size // total.size) if node.op == "ReduceMean" else total
+
+
+def _batch_norm(node: Node, x: Value, *vectors: Value) -> Value:
+    scale, bias, mean, variance = (vector.astype(FLOAT32) for vector in vectors)
+    slope = scale / op.Sqrt(variance + node.attrs["epsilon"])
+    return x * per_channel(slope, x) + per_channel(bias - mean * slope, x)
+
+
+def _hits(node: Node, x: Value, indices: Value) -> Value | None:
+    """Where the indices point, if there is one for each line along the axis, as with class labels."""
+    axis = node.attrs["axis"] % x.ndim
+    size = x.shape[axis]
+    if indices.shape != (*x.shape[:axis], 1, *x.shape[axis + 1 :]) or size > 1 << 24:
+        return None
+    narrow = TensorType(INT32, indices.shape)
+    (checked,) = emit(CHECKED_INDEX, [indices.astype(INT64)], {"size": size}, types=[narrow])
+    return checked.equal(constant(np.arange(size).reshape(size, *[1] * (x.ndim - 1 - axis)), INT32))
+
+
+def _gather(node: Node, x: Value, indices: Value) -> Value | None:
+    hits = _hits(node, x, indices)
+    return None if hits is None else op.Where(hits, x, 0).sum(node.attrs["axis"], keepdims=True)
+
+
+def _scatter(node: Node, x: Value, indices: Value, updates: Value) -> Value | None:
+    hits = _hits(node, x, indices) if node.attrs["reduction"] in ("none", "add") else None
+    if hits is None:
+        return None
+    return op.Where(hits, x + updates if node.attrs["reduction"] == "add" else updates, x)
+
+
+_EXPANSIONS: dict[str, Callable[..., Value | None]] = {
+    "BatchNormalization": _batch_norm,
+    "Clip": lambda node, x, *bounds: _clipped(x, *bounds),
+    "GatherElements": _gather,
+    "Gelu": _gelu,
+    "HardSigmoid": lambda node, x: _clipped(x * node.attrs["alpha"] + node.attrs["beta"], 0, 1),
+    "HardSwish": lambda node, x: x * _clipped(x * (1 / 6) + 0.5, 0, 1),
+    "LeakyRelu": lambda node, x: op.Where(x >= 0, x, x * node.attrs["alpha"]),
+    "LogSoftmax": _softmax,
+    "Pow": _power,
+    "PRelu": lambda node, x, slope: op.Where(x > 0, x, x * slope),
+    "ReduceMean": _moment,
+    "ReduceSumSquare": _moment,
+    "ScatterElements": _scatter,
+    "Softmax": _softmax,
+    "Sum": lambda node, *terms: reduce(op.Add, terms),
+}

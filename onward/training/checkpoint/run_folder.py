@@ -1,0 +1,113 @@
+"""The folder of a run: the model, checkpoints, metrics and a report. One process uses it at a time."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from onward.errors import OnwardError
+from onward.frontend.imported.files.metadata import DATA_INFO_KEY as DATA_INFO_KEY
+from onward.frontend.imported.files.reading import CHECKPOINT_FOLDER as CHECKPOINT_FOLDER
+from onward.frontend.imported.files.reading import METRICS_FILE as METRICS_FILE
+from onward.frontend.imported.files.reading import MODEL_FILE as MODEL_FILE
+from onward.frontend.imported.files.saving import replacing
+from onward.runtime import World
+from onward.training.checkpoint.files import Checkpoints
+from onward.training.progress import Metrics
+
+REPORT_FILE = "report.html"
+_LOCK_FILE = ".lock"
+# In place of the model, if that cannot be a graph.
+WEIGHTS_FILE = "model.safetensors"
+
+
+# The choices that every run made while checkpoints had no notes.
+_BEFORE_NOTES = {"recipe": False, "old_guesses": True, "may_shrink": False}
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.model = self.path / MODEL_FILE
+        self.report = self.path / REPORT_FILE
+        self.checkpoints = Checkpoints(self.path / CHECKPOINT_FOLDER)
+        self._metrics = self.path / METRICS_FILE
+        # The system drops this lock with the process, so a killed run leaves none behind.
+        self._lock = FileLock(self.path / _LOCK_FILE, blocking=False)
+        self._is_new = False
+
+    def notes(self, world: World) -> dict[str, Any]:
+        """What the run in this folder chose by itself when it began. Empty if there is none."""
+        facts = world.on_rank_zero(self.checkpoints.facts)
+        return dict(facts.get("notes", _BEFORE_NOTES)) if facts else {}
+
+    def claim(self, *, resume: bool) -> None:
+        """Takes the folder, unless that could cost another run its results."""
+        with self.writing():
+            if self.path.is_file():
+                raise OnwardError(f"{self.path} is a file. Give a folder for the run.")
+            self._is_new = not self.path.exists()
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise OnwardError(
+                    f"A run that is still going uses {self.path}. Stop it, or choose another folder."
+                ) from None
+        if self.checkpoints.numbered():
+            if not resume:
+                raise OnwardError(
+                    f"{self.path} holds another run. Continue it with --resume (`resume=True`), or choose "
+                    "another folder."
+                )
+        elif found := [path.name for path in (self.model, self._metrics, self.report) if path.exists()]:
+            raise OnwardError(
+                f"{self.path} holds {' and '.join(found)} but no checkpoint to resume from, and a new run "
+                "would overwrite that. Choose another folder."
+            )
+
+    def release(self) -> None:
+        """A run that failed before it wrote anything leaves no folder behind."""
+        if (
+            self._lock.is_locked
+            and self._is_new
+            and [path.name for path in self.path.glob("*")] == [_LOCK_FILE]
+        ):
+            shutil.rmtree(self.path, ignore_errors=True)
+        self._lock.release()
+
+    def reset_metrics(self, history: list[Metrics]) -> None:
+        """The checkpoint decides which epochs are done, whatever a killed run has left in this file."""
+        with self.writing(), replacing(self._metrics) as file:
+            file.writelines(map(_line, history))
+
+    def append_metrics(self, metrics: Metrics) -> None:
+        with self.writing(), self._metrics.open("ab") as file:
+            file.write(_line(metrics))
+
+    def write_report(self, page: bytes) -> None:
+        with self.writing(), replacing(self.report) as file:
+            file.write(page)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OnwardError(
+                f"Cannot write into {self.path}: {error.strerror}. Make room, or choose another folder."
+            ) from None
+
+
+def _line(metrics: Metrics) -> bytes:
+    """JSON has no NaN."""
+    finite = {
+        key: None if value is None or not math.isfinite(value) else value for key, value in metrics.items()
+    }
+    return (json.dumps(finite) + "\n").encode()

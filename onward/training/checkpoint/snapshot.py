@@ -1,0 +1,69 @@
+"""Copies of a trainer's state between two updates, under the names that checkpoints store."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from onward.frontend.nn.module import state_names
+from onward.frontend.state import Buffer, State
+from onward.ir import Array
+from onward.training.step.state import TrainingState
+from onward.training.step.stepper import Stepper
+
+Arrays = dict[str, Array]
+
+MODEL, OPTIMIZER, TRAINER = "model/", "optimizer/", "trainer/"
+
+
+def stored_state(state: TrainingState) -> dict[str, State]:
+    """All state but the gradient sums, which are zero between updates."""
+    weights = state_names(state.model)
+    stored = {MODEL + name: weight for weight, name in weights.items()}
+    for parameter, slots in state.slots.items():
+        if parameter in weights:
+            stored |= {f"{OPTIMIZER}{slot}/{weights[parameter]}": buffer for slot, buffer in slots.items()}
+    seen = {*stored.values(), *state.gradient_sums.values()}
+    return stored | {TRAINER + name: other for other, name in state.names().items() if other not in seen}
+
+
+def capture(stepper: Stepper, *, frozen: bool = False) -> Arrays:
+    """The state that a step changes, or with `frozen` the rest."""
+    return {name: s.numpy() for name, s in stored_state(stepper.state).items() if s.frozen == frozen}
+
+
+def restore(stepper: Stepper, arrays: Mapping[str, Array], updates: int) -> None:
+    """Slots that `arrays` lacks did not exist yet, so they go back to zero."""
+    state = stepper.state
+    _add_slots(state, arrays)
+    for name, held in stored_state(state).items():
+        if name not in arrays:
+            if name.startswith(OPTIMIZER):
+                held.variable.write(0)
+        elif not held.frozen or not np.array_equal(held.numpy(), arrays[name]):
+            held.assign(arrays[name])
+    stepper.rewind(updates)
+
+
+def _add_slots(state: TrainingState, arrays: Mapping[str, Array]) -> None:
+    """An optimizer makes its slots in the first trace, and there takes those that it finds."""
+    parameters = dict(state.model.named_parameters())
+    for name, array in arrays.items():
+        if name.startswith(OPTIMIZER):
+            slot, _, owner = name.removeprefix(OPTIMIZER).partition("/")
+            if owner not in parameters:  # a fixed filter that an earlier release trained
+                continue
+            slots = state.slots.setdefault(parameters[owner], {})
+            if slot not in slots:
+                slots[slot] = Buffer(array)
+
+
+def first_broken(stepper: Stepper, earlier: Mapping[str, Array]) -> str | None:
+    """The name of a piece of state that is no longer finite. A mask may have held infinities all along."""
+    for name, state in stored_state(stepper.state).items():
+        if not state.frozen and not _is_finite(state.numpy()) and _is_finite(earlier.get(name, np.zeros(0))):
+            return name
+    return None
+
+
+def _is_finite(array: Array) -> bool:
+    return bool(np.isfinite(array).all())

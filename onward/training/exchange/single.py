@@ -1,0 +1,70 @@
+"""The gradient exchange of a single process, which has nothing to exchange."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from onward.frontend.jit import Jit
+from onward.frontend.jit.compiled import Compiled
+from onward.frontend.state import State
+from onward.frontend.trace import TRAINING, Mode, Trace
+from onward.ir import Array
+from onward.runtime import World
+from onward.training.step.batch import NO_BATCH, HostBatch
+from onward.training.step.tracer import StepTracer
+
+
+class Work(NamedTuple):
+    """A part of a step: how to trace it, and its key among the compiled programs."""
+
+    key: Hashable
+    function: Callable[[StepTracer, Trace, HostBatch], Any]
+
+    def traceable(self, tracer: StepTracer, batch: HostBatch) -> Callable[[Trace], Any]:
+        return lambda trace: self.function(tracer, trace, batch)
+
+
+class Outcome(NamedTuple):
+    result: Array | Callable[[], Array]  # a packed score, or on a GPU a way to wait for it
+    written: frozenset[State]
+    rows: int  # of all ranks
+    repeatable: Compiled | None = None  # the program, if the next such batch needs nothing but a run of it
+
+
+class Exchange:
+    """Runs the parts of a step. A subclass keeps several ranks in step."""
+
+    fuses_update = True  # whether one program can hold the backward pass and the update
+
+    def __init__(self, world: World, jit: Jit, tracer: StepTracer, *, eager: bool) -> None:
+        self.world, self.jit, self.tracer, self.eager = world, jit, tracer, eager
+
+    def train(self, work: Work, batch: HostBatch, earlier_rows: int, rate: float) -> Outcome:
+        """`earlier_rows` counts the rows since the last update, which place a dropout mask."""
+        self.tracer.state.first_row.variable.write(earlier_rows)
+        return self.run_locally(work, batch, TRAINING)
+
+    def update(self, work: Work, rate: float, *, has_gradients: bool) -> None:
+        """Applies accumulated gradients."""
+        self.jit.compiled(work.key, work.traceable(self.tracer, NO_BATCH), TRAINING)([])
+
+    def run_locally(self, work: Work, batch: HostBatch, mode: Mode) -> Outcome:
+        batch.require_rows()
+        function, arrays = work.traceable(self.tracer, batch), batch.arrays
+        rows = next((len(array) for array in arrays if array.ndim), 1)
+        if self.eager:
+            return Outcome(*self.jit.run_eagerly(function, arrays, mode), rows)
+        step = self.jit.compiled((work.key, batch.key), function, mode)
+        return Outcome(step.start(step.checked(arrays)), step.written, rows, step)
+
+    def after_update(self, number: int) -> None:
+        """`number` counts the updates before this one."""
+
+    def mark_diverged(self) -> None:
+        """Notes that the ranks' models may differ."""
+
+    def align(self) -> None:
+        """Afterwards all ranks hold one model."""
+
+    def ready_for_export(self) -> bool:
+        """Whether this rank writes the file."""
+        return True

@@ -1,0 +1,38 @@
+"""A batch as a step takes it: arrays in the order of the graph's feeds."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from onward.errors import DataError
+from onward.frontend.inputs import Inputs, inputs_of
+from onward.frontend.nn.module import Module, host_target
+from onward.ir import Array
+
+
+class HostBatch(NamedTuple):
+    inputs: Inputs
+    target: Array | None
+
+    @classmethod
+    def of(cls, model: Module, x: Any, y: Any) -> "HostBatch":
+        return cls(inputs_of(model, x), None if y is None else host_target(model, y))
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [*self.inputs.values()] if self.target is None else [*self.inputs.values(), self.target]
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for the batches that one program can run."""
+        return *self.inputs, *[(array.dtype, array.shape) for array in self.arrays]
+
+    def require_rows(self) -> None:
+        """One input may be empty beside others, as a decoder's cache is at first."""
+        arrays, shaped = self.arrays, [array for array in self.inputs.values() if array.ndim]
+        no_inputs = shaped and not any(array.size for array in shaped)
+        if no_inputs or (self.target is not None and arrays[0].shape[:1] == self.target.shape[:1] == (0,)):
+            shapes = " and ".join(str(list(array.shape)) for array in arrays)
+            raise DataError(f"The batch is empty: its arrays are {shapes}. Give at least one row.")
+
+
+NO_BATCH = HostBatch({}, None)

@@ -1,0 +1,106 @@
+"""Takes training steps: the one path behind `Trainer.step`, `fit` and the commands."""
+
+from collections.abc import Callable
+from typing import Any
+
+from onward.frontend.jit import Jit
+from onward.frontend.optim.optimizer import rate_after
+from onward.frontend.state import Parameter
+from onward.frontend.tensor import Tensor
+from onward.frontend.trace import INFERENCE, Trace
+from onward.runtime import exclusive, exclusively
+from onward.training.exchange.single import Exchange, Work
+from onward.training.score import Score
+from onward.training.step.batch import HostBatch
+from onward.training.step.fast_path import FastPath
+from onward.training.step.lazy_result import score_of
+from onward.training.step.tracer import StepTracer, Sums, packed
+
+
+class Stepper:
+    def __init__(self, exchange: Exchange, accumulate: int) -> None:
+        self.exchange, self.accumulate = exchange, accumulate
+        self.world, self.tracer, self.eager = exchange.world, exchange.tracer, exchange.eager
+        self.jit: Jit = exchange.jit
+        self.state, self.loss, self.optimizer = self.tracer.state, self.tracer.loss, self.tracer.optimizer
+        self.model = self.state.model
+        self.epochs = self.updates = 0
+        # Since the last update:
+        self.pending_batches = self._pending_rows = 0
+        self._summed: frozenset[Parameter] = frozenset()
+        self._rate: float | None = None
+        # By whether the step also counts correct answers.
+        self._fast_paths: list[FastPath | None] = [None, None]
+
+    def train(self, x: Any, y: Any, *, accuracy: bool = True) -> Score:
+        """One batch, and the update if it is due. The score is that of all ranks."""
+        with exclusive():
+            self.set_rate()
+            if (fast := self._fast_paths[accuracy]) and (arrays := fast.arrays(x, y)):
+                result = fast.step.start(fast.step.checked(arrays))
+                self.updates += 1
+                return score_of(result)
+            return self._train(x, y, accuracy=accuracy)
+
+    @exclusively
+    def score(self, x: Any, y: Any, read: Callable[[Any], Score] = score_of) -> Score:
+        """Loss and accuracy of one batch in inference mode, on this rank."""
+        work = _work(StepTracer.forward, accuracy=True)
+        return read(self.exchange.run_locally(work, HostBatch.of(self.model, x, y), INFERENCE).result)
+
+    @exclusively
+    def flush(self) -> None:
+        """Applies the gradients that have accumulated. Across ranks, all then hold the same model."""
+        self._apply_accumulated()
+        self.exchange.align()
+
+    def rewind(self, updates: int) -> None:
+        """Drops what has accumulated, and sets the host's counters for state after so many updates."""
+        for total in (*self.state.gradient_sums.values(), self.state.count):
+            total.variable.write(0)
+        self.updates, self._rate = updates, None
+        self.exchange.mark_diverged()
+        self.pending_batches, self._pending_rows, self._summed = 0, 0, frozenset()
+
+    def set_rate(self) -> None:
+        if (rate := rate_after(self.optimizer, self.updates)) != self._rate:
+            self.state.learning_rate.variable.write(rate)
+            self._rate = rate
+
+    def _train(self, x: Any, y: Any, *, accuracy: bool) -> Score:
+        batch, whole = HostBatch.of(self.model, x, y), self.accumulate == 1 and self.exchange.fuses_update
+        work = _work(StepTracer.whole if whole else StepTracer.accumulate, accuracy=accuracy)
+        outcome = self.exchange.train(work, batch, self._pending_rows, self._rate or 0)
+        self.pending_batches += 1
+        if whole:
+            if outcome.repeatable:
+                self._fast_paths[accuracy] = FastPath.after(
+                    self.model, x, batch, outcome.repeatable, self.jit.cache.watcher()
+                )
+            self._count_update()
+        else:
+            self._pending_rows += outcome.rows
+            self._summed |= {p for p, total in self.state.gradient_sums.items() if total in outcome.written}
+            if self.pending_batches == self.accumulate:
+                self._apply_accumulated()
+        return score_of(outcome.result)
+
+    def _apply_accumulated(self) -> None:
+        def update(tracer: StepTracer, trace: Trace, _: HostBatch) -> None:
+            tracer.apply_accumulated(trace, [p for p in self.state.gradient_sums if p in self._summed])
+
+        if self.pending_batches:
+            self.set_rate()
+            self.exchange.update(
+                Work(self._summed, update), self._rate or 0, has_gradients=bool(self._summed)
+            )
+            self._count_update()
+
+    def _count_update(self) -> None:
+        self.exchange.after_update(self.updates)
+        self.updates += 1
+        self.pending_batches, self._pending_rows, self._summed = 0, 0, frozenset()
+
+
+def _work(part: Callable[..., Sums], *, accuracy: bool) -> Work:
+    return Work((part, accuracy), lambda *traced: Tensor(packed(part(*traced, accuracy=accuracy))))

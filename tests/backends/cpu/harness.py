@@ -1,0 +1,134 @@
+"""Runs a graph on the native target and on the portable one."""
+
+import ctypes
+import os
+import platform
+import shutil
+
+import numpy as np
+import pytest
+
+from onward import ir
+from onward.backends import PORTABLE
+from onward.backends.backend import BackendUnavailable
+from onward.backends.cpu import Native
+from onward.backends.cpu.compiler import NativeProgram, find_machine, loading
+from onward.backends.cpu.compiler.building import build
+from onward.backends.cpu.machine import Machine
+from onward.ir.ops.kernel import KERNEL, kernel_of
+from onward.ir.types import FLOAT32, FLOAT64
+from onward.runtime import Segment, Variable
+from tests.graphs import graph_of
+
+# Set for a process under AddressSanitizer, which cannot see into ONNX Runtime's pool of memory.
+ALONE = "ONWARD_TEST_KERNELS_ALONE"
+MACHINES = [Machine(8, 16, 2), Machine(16, 32, 3), Machine(4, 16, 1), Machine(8, 16, 3), Machine(16, 32, 1)]
+
+
+def _obstacle():
+    try:
+        find_machine(1)
+    except BackendUnavailable as error:
+        return str(error)
+    return None
+
+
+# With a compiler, where the extra `native` has wheels, a missing piece is a failure.
+_EXPECTED = (platform.system(), platform.machine()) == ("Linux", "x86_64") and shutil.which("cc")
+needs_native = pytest.mark.skipif(not _EXPECTED and _obstacle() is not None, reason="needs the native target")
+
+
+def seeds(quick, in_all):
+    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(quick, in_all))]
+
+
+def graph_for(function, arrays):
+    """`function` takes a value for each array, and returns a value, a list or a dict of them."""
+
+    def named(**inputs):
+        outputs = function(*inputs.values())
+        outputs = [outputs] if isinstance(outputs, ir.Value) else outputs
+        return outputs if isinstance(outputs, dict) else {f"y{i}": y for i, y in enumerate(outputs)}
+
+    return graph_of(named, arrays)
+
+
+def finished(graph, machine):
+    return Native(machine).finish(graph)
+
+
+def standard_ops(graph):
+    """What is left to ONNX Runtime's own kernels, but for views."""
+    return [node.op for node in graph.nodes if node.op not in (KERNEL, "Reshape")]
+
+
+def run(graph, arrays, threads=1):
+    """Outputs called `next.<name>` are written in place."""
+    if ALONE in os.environ and any(map(kernel_of, graph.nodes)):
+        return _run_alone(graph, arrays, threads)
+    program = NativeProgram(
+        [Segment(graph)], {name: Variable.holding(a) for name, a in arrays.items()}, threads
+    )
+    program.run({})
+    return {name: program.result(name.removeprefix("next.")) for name in graph.outputs}
+
+
+def with_wide_sums(graph):
+    """ORT adds up rows one by one, and so loses five digits in a few thousand of them. The kernels do not."""
+
+    def widen(node, inputs):
+        if node.op in ("ReduceMean", "ReduceSum", "ReduceSumSquare") and inputs[0].dtype == FLOAT32:
+            return ir.replay(node, [inputs[0].astype(FLOAT64), *inputs[1:]])[0].astype(FLOAT32)
+        return None
+
+    return graph.rewrite(widen)
+
+
+def assert_agrees(graph, arrays, machine, tolerance=1e-5):
+    """Errors count against the largest finite element of each output. Returns the native graph."""
+    expected = run(PORTABLE.finish(with_wide_sums(graph)), arrays)
+    native = finished(graph, machine)
+    first, second = (run(native, arrays, machine.threads) for _ in range(2))
+    for name, wanted in expected.items():
+        assert ir.type_of(first[name]) == ir.type_of(wanted), name
+        assert first[name].tobytes() == second[name].tobytes(), name
+        if wanted.dtype.kind in "biu":
+            np.testing.assert_array_equal(first[name], wanted, err_msg=name)
+            continue
+        actual, wanted = first[name].astype(np.float64), wanted.astype(np.float64)
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+        np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance * scale, err_msg=name)
+    return native
+
+
+def _run_alone(graph, arrays, threads):
+    """Node by node, each tensor in an allocation of exactly its size."""
+    known = {value: arrays[name] for name, value in graph.inputs.items()}
+    for node in graph.nodes:
+        operands = [None if x is None else np.array(known.get(x, x.array), order="C") for x in node.inputs]
+        if kernel := kernel_of(node):
+            results = _call(kernel, operands, [np.empty(y.shape, y.dtype) for y in node.outputs], threads)
+        else:
+            inputs = {f"x{i}": ir.placeholder(x.type) for i, x in enumerate(node.inputs) if x is not None}
+            outputs = ir.replay(node, [inputs.get(f"x{i}") for i in range(len(operands))])
+            feeds = {f"x{i}": array for i, array in enumerate(operands) if array is not None}
+            results = run(ir.Graph(inputs, {f"y{i}": y for i, y in enumerate(outputs)}), feeds).values()
+        known.update(zip(node.outputs, results, strict=True))
+    return {name: known.get(value, value.array) for name, value in graph.outputs.items()}
+
+
+def _call(kernel, inputs, outputs, threads):
+    (path,) = build([loading._unit(kernel)]).values()
+    library, libc = loading._load(path), ctypes.CDLL(None)
+    ctypes.CDLL("libgomp.so.1").omp_set_num_threads(threads)
+    state, size, scratch = ctypes.c_void_p(), ctypes.c_size_t(kernel.scratch), ctypes.c_void_p()
+    if hasattr(library, "setup"):
+        library.setup.restype = ctypes.c_char_p
+        assert library.setup(ctypes.byref(state), ctypes.byref(size), threads) is None
+    assert not libc.posix_memalign(ctypes.byref(scratch), ctypes.c_size_t(64), size)
+    tables = [np.array([array.ctypes.data for array in side], np.int64) for side in (inputs, outputs)]
+    call = np.array([*(t.ctypes.data for t in tables), scratch.value or 0, state.value or 0, threads])
+    library.run.restype = ctypes.c_char_p
+    assert library.run(ctypes.c_void_p(call.ctypes.data)) is None
+    libc.free(scratch)
+    return outputs

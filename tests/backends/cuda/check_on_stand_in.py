@@ -1,0 +1,10 @@
+"""One check of `python -m benchmarks.gpu --check`, with the stand-in as its GPU."""
+
+import sys
+
+from benchmarks import gpu_checks
+from tests.backends.cuda.stand_in import stand_in_gpu
+
+if __name__ == "__main__":
+    with stand_in_gpu():
+        gpu_checks.main(*sys.argv[1:])

@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+import onward
+from onward import nn, optim
+from onward.errors import DataError
+
+
+def losses_of(wrap):
+    """Through changes of the batch, the rate, the optimizer and the model."""
+    onward.manual_seed(0)
+    model, rng = nn.Sequential(nn.Linear(3, 4), nn.Dropout(0.2), nn.Linear(4, 2)), np.random.default_rng(0)
+    trainer = onward.Trainer(model, "cross_entropy", optim.SGD(0.5), device="cpu")
+    trainer.optimizer.schedule = lambda update: 1 / (1 + update)
+    changes = {
+        3: lambda: setattr(trainer.optimizer, "lr", 0.1),
+        6: lambda: setattr(trainer.optimizer, "weight_decay", 0.5),
+        9: lambda: model.freeze("0.*"),
+    }
+    losses = []
+    for step, rows in enumerate([5] * 12 + [2, 2, 5]):
+        changes.get(step, list)()
+        losses.append(trainer.step(wrap(rng.random((rows, 3), np.float32)), rng.integers(0, 2, rows)))
+    return losses, trainer
+
+
+def test_the_short_way_gives_the_same_losses_and_still_checks_labels():
+    (usual, other), (short, trainer) = losses_of(lambda x: x.astype(np.float64)), losses_of(lambda x: x)
+    assert (short, trainer._stepper.updates, other._stepper._fast_paths[False]) == (usual, 15, None)
+    x, y = np.zeros((5, 3), np.float32), np.full(5, 2)
+    assert trainer._stepper._fast_paths[False].arrays(x, y)
+    with pytest.raises(DataError, match="label 2"):
+        trainer.step(x, y)
+    assert trainer.step(x, np.full(5, -100)) == 0
