@@ -11,7 +11,7 @@ class Page:
         self.body = ElementTree.fromstring(
             self.source[self.source.index("<body>") :].removesuffix("</html>\n")
         )
-        self.text = " ".join(self.body.itertext())
+        self.text = " ".join(text for text in self.body.itertext() if text.strip())
         self.headings = [heading.text for heading in self.body.iter("h2")]
 
     @property

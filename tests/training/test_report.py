@@ -11,7 +11,8 @@ from onward import nn, optim
 from onward.cli import main
 from onward.data import DataInfo, Dataset, Samples
 from onward.training import confusion
-from onward.training.report.curves import curve
+from onward.training.report.page import render
+from onward.training.report.subject import Subject
 from tests.training.report_page import Page, counted
 from tests.training.small import make_trainer, rows
 
@@ -109,10 +110,13 @@ def test_the_users_text_stays_text(tmp_path):
 @pytest.mark.parametrize(
     "values", [[0.0], [1.0, 1.0], [-3.0, 2.0], [1e38, 1e-38], [math.inf, 0.5, math.nan], [*range(2000)]]
 )
-def test_any_losses_are_drawn_inside_the_frame(values):
-    history = [{"epoch": i, "train_loss": v, "val_loss": None} for i, v in enumerate(values, 1)]
-    line = curve(history, "loss", None).partition('<g class="train"><path d="M')[2].partition('"')[0]
-    points = np.array(line.split(), float).reshape(-1, 2)
+def test_any_losses_are_drawn_inside_the_frame(tmp_path, values):
+    rest = {"train_accuracy": None, "val_loss": None, "val_accuracy": None, "seconds": 1}
+    history = [{"epoch": i, "train_loss": v, **rest} for i, v in enumerate(values, 1)]
+    page = render(Subject("run", "", {}, []), history, "", None, None)
+    (tmp_path / "report.html").write_bytes(page)
+    line = Page(tmp_path).body.find(".//g[@class='train']/path").get("d")
+    points = np.array(line.removeprefix("M").split(), float).reshape(-1, 2)
     assert len(points) == np.isfinite(values).sum()
     assert ((points >= 0) & (points <= (480, 260))).all()
 

@@ -1,5 +1,6 @@
 """What a run shows in its folder: report.html, and TensorBoard events if they were asked for."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -9,8 +10,9 @@ from onward.training.checkpoint.run_folder import RunFolder
 from onward.training.checkpoint.snapshot import Arrays
 from onward.training.plan import Plan
 from onward.training.progress import Progress, best_epoch
-from onward.training.report.page import Subject, render
-from onward.training.report.subject import describe_run
+from onward.training.report.matrix import Matrix
+from onward.training.report.page import render
+from onward.training.report.subject import Subject, describe_run
 from onward.training.report.tensorboard import EventLog
 
 __all__ = ["Report", "describe_run"]
@@ -22,23 +24,24 @@ class Report:
     def __init__(self, folder: RunFolder, subject: Subject, plan: Plan) -> None:
         self._folder, self._subject, self._plan = folder, subject, plan
         self._events = EventLog(folder.path / "tensorboard") if plan.tensorboard else None
-        # Goes into each checkpoint, since the epoch that it tells of may be long past.
+        # The confusion matrix goes into each checkpoint, since it may be that of a much earlier epoch.
         self.stored: Arrays = {}
 
     def keep(self, epoch: int, cells: Array) -> None:
-        """Takes the confusion matrix of the weights that the run would now hand over."""
+        """Stores the confusion matrix of the weights that the run would deliver if it ended now."""
         self.stored = {_CELLS: cells, _EPOCH: np.array([epoch])} if len(cells) else {}
 
-    def restore(self, state: Arrays) -> None:
+    def restore(self, state: Mapping[str, Array]) -> None:
         self.stored = {name: state[name] for name in (_CELLS, _EPOCH) if name in state}
 
     def write(self, progress: Progress, failure: str | None = None) -> None:
         if not progress.history:
             return
         kept = progress.kept_epoch if self._plan.keep_best else None
-        confusion = (self.stored[_EPOCH].item(), self.stored[_CELLS]) if self.stored else None
+        stored, names = self.stored, self._subject.class_names
+        matrix = Matrix(stored[_CELLS], names, stored[_EPOCH].item()) if stored else None
         self._folder.write_report(
-            render(self._subject, progress.history, self._status(progress), kept, confusion, failure)
+            render(self._subject, progress.history, self._status(progress), kept, matrix, failure)
         )
         if self._events:
             with self._folder.writing():
@@ -46,7 +49,7 @@ class Report:
 
     def close(self) -> None:
         if self._events:
-            with suppress(OSError):  # only after a write that has failed, and has said so
+            with suppress(OSError):  # fails only after a failed write, which was reported
                 self._events.close()
 
     def _status(self, progress: Progress) -> str:

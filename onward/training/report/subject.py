@@ -1,17 +1,28 @@
 """Describes a run for its report."""
 
 import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from onward.data import Dataset
 from onward.frontend.losses import IGNORED
 from onward.training.feeds import Feed, RowFeed
 from onward.training.plan import Plan
-from onward.training.report.page import Subject
 from onward.training.step.stepper import Stepper
 
 _LONGEST_VALUE = 160
 _TITLES = {"lr": "learning rate", "weight": "loss weights"}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The parts of a report that stay the same from epoch to epoch."""
+
+    name: str
+    about: str
+    settings: Mapping[str, str]
+    class_names: Sequence[str]
 
 
 def describe_run(
@@ -68,6 +79,6 @@ def _is_off(value: Any) -> bool:
 
 def _short(value: Any) -> str:
     text = f"{value:g}" if isinstance(value, float) else str(value)
-    if callable(value) and " at 0x" in text:
+    if callable(value) and " at 0x" in text:  # a default repr, with a memory address
         return str(getattr(value, "__name__", type(value).__name__))
     return text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "\N{HORIZONTAL ELLIPSIS}"

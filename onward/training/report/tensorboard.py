@@ -32,7 +32,7 @@ class EventLog:
         self._logged = 0
 
     def write(self, history: list[Metrics]) -> None:
-        """The first call replaces the events of earlier sittings, so that each epoch is there once."""
+        """The first call replaces the events from before a resume, so that each epoch appears once."""
         if self._writer is None:
             self._folder.mkdir(exist_ok=True)
             for path in self._folder.glob(_EVENTS.format("*")):
