@@ -1,4 +1,4 @@
-"""Counts how often each class is taken for each other, from the decisions that evaluation gives anyway."""
+"""Counts the confusion matrix from the predicted classes that evaluation returns anyway."""
 
 from collections.abc import Callable
 
@@ -21,12 +21,12 @@ class Confusion:
         self._pending_count = 0
 
     def read(self, result: Array | Callable[[], Array]) -> Score:
-        """Takes a scoring step's result: a score, then the true classes, then the chosen ones."""
+        """Takes a scoring step's result: a score, then the true classes, then the predicted ones."""
         return score_of(lambda: self._count(result())) if callable(result) else score_of(self._count(result))
 
     def cells(self, world: World) -> Array:
-        """A row of true class, chosen class and count for each pair that occurred on any rank."""
-        self._fold()
+        """A row of true class, predicted class and count for each pair that occurred on any rank."""
+        self._merge_pending()
         if world.world_size == 1:
             return self._cells
         shares = world.share(self._cells.ravel().tolist())
@@ -36,17 +36,18 @@ class Confusion:
         self._pending.append(result[FIELDS:].reshape(2, -1))
         self._pending_count += result.size
         if self._pending_count > _MOST_PENDING:
-            self._fold()
+            self._merge_pending()
         return result
 
-    def _fold(self) -> None:
-        wanted, chosen = np.concatenate([np.zeros((2, 0)), *self._pending], axis=1).astype(np.int64)
-        fresh = np.column_stack([wanted, chosen, np.ones_like(wanted)])[wanted >= 0]
+    def _merge_pending(self) -> None:
+        true, predicted = np.concatenate([np.zeros((2, 0)), *self._pending], axis=1).astype(np.int64)
+        fresh = np.column_stack([true, predicted, np.ones_like(true)])[true >= 0]
         self._cells = _summed(np.concatenate([self._cells, fresh]))
         self._pending, self._pending_count = [], 0
 
 
 def _summed(cells: Array) -> Array:
-    pairs, places = np.unique(cells[:, 0] << 32 | cells[:, 1], return_inverse=True)
-    counts = np.bincount(places, cells[:, 2], len(pairs)).astype(np.int64)
+    """Adds up the rows that have the same pair of classes."""
+    pairs, inverse = np.unique(cells[:, 0] << 32 | cells[:, 1], return_inverse=True)
+    counts = np.bincount(inverse, cells[:, 2], len(pairs)).astype(np.int64)
     return np.column_stack([pairs >> 32, pairs & 0xFFFFFFFF, counts])

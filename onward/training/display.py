@@ -12,13 +12,13 @@ from onward.errors import printable as printable
 from onward.training.progress import Metrics
 from onward.training.score import Score
 
-# Drawing takes about as long as a small step, so the bar is drawn by the clock.
+# Drawing takes about as long as a small step, so the bar is redrawn at intervals.
 _BAR_SECONDS, _LINE_SECONDS = 0.2, 30
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """A reader that has seen enough, as `head` has, is no reason to lose a run."""
+        """A closed pipe, as after `| head`, must not end the run."""
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
@@ -39,7 +39,7 @@ class Display:
         self._console.print(printable(line))
 
     @contextmanager
-    def epoch(self, number: int, place: int) -> Iterator[None]:
+    def epoch(self, number: int, position: int) -> Iterator[None]:
         self._title, self._due = self._epoch_title(number), time.monotonic() + _LINE_SECONDS
         if self._console.quiet or not self._console.is_interactive:
             yield
@@ -57,21 +57,20 @@ class Display:
             auto_refresh=False,
             transient=True,
         )
-        self._bar.add_task("compiling" if number == 1 else "", total=self._length, completed=place)
+        self._bar.add_task("compiling" if number == 1 else "", total=self._length, completed=position)
         self._due = 0
         with self._bar:
             yield
 
-    def advance(self, now: float, place: int, score: Score) -> None:
+    def advance(self, now: float, position: int, score: Score) -> None:
         if now < self._due:
             return
         figures = _figures(score.loss, score.accuracy)
         if self._bar:
-            self._bar.update(self._bar.task_ids[0], completed=place, description=figures, refresh=True)
+            self._bar.update(self._bar.task_ids[0], completed=position, description=figures, refresh=True)
         else:
-            self.say(
-                f"{self._title}  at {f'{place / self._length:.0%}' if self._length else place}  {figures}"
-            )
+            done = f"{position / self._length:.0%}" if self._length else position
+            self.say(f"{self._title}  at {done}  {figures}")
         self._due = now + (_BAR_SECONDS if self._bar else _LINE_SECONDS)
 
     def evaluating(self) -> None:

@@ -18,8 +18,8 @@ from onward.frontend.trace import TRAINING, NeedsDataError, Trace
 from onward.ir import Value, op
 from onward.ir.graph import ancestors
 from onward.ir.types import FLOAT32
-from onward.training.checkpoint.snapshot import Arrays, capture, first_broken, restore
-from onward.training.feeds import Portion
+from onward.training.checkpoint.snapshot import Arrays, capture, first_non_finite, restore
+from onward.training.feeds import RankBatch
 from onward.training.step.batch import HostBatch
 from onward.training.step.stepper import Stepper
 from onward.training.step.tracer import packed
@@ -28,17 +28,17 @@ from onward.training.updates import run_updates
 _LOWER_RATE = "Lower the learning rate, clip the gradients, or check the scale of the data."
 
 
-def explain(stepper: Stepper, snapshot: Arrays, updates: int, portions: Iterable[Portion]) -> str:
-    """`portions` came after `snapshot`. Leaves the trainer as it was before the step that failed."""
+def explain(stepper: Stepper, snapshot: Arrays, updates: int, batches: Iterable[RankBatch]) -> str:
+    """`batches` are those since `snapshot`. Leaves the trainer as it was before the step that failed."""
     noticed, world = stepper.updates, stepper.world
     restore(stepper, snapshot, updates)
-    for group, score in run_updates(stepper, portions):
-        fine = math.isfinite(score.total)
-        faults = world.share(None if fine and not first_broken(stepper, snapshot) else fine)
-        if any(fault is not None for fault in faults):
+    for group, score in run_updates(stepper, batches):
+        # The score is that of all ranks, but each rank has state of its own.
+        loss_is_finite = math.isfinite(score.total)
+        if not loss_is_finite or any(world.share(first_non_finite(stepper, snapshot))):
             restore(stepper, snapshot, updates)
             cause = next((cause for cause in world.share(_find_cause(stepper, group)) if cause), _LOWER_RATE)
-            what = "The loss is not finite" if False in faults else "The weights stop being finite"
+            what = "The weights stop being finite" if loss_is_finite else "The loss is not finite"
             return f"{what} at step {updates + 1}. {cause}"
         snapshot, updates = capture(stepper), stepper.updates
         if updates >= noticed:
@@ -46,7 +46,7 @@ def explain(stepper: Stepper, snapshot: Arrays, updates: int, portions: Iterable
     return f"The loss or a weight is not finite at step {noticed}, though not in a replay. {_LOWER_RATE}"
 
 
-def _find_cause(stepper: Stepper, group: list[Portion]) -> str | None:
+def _find_cause(stepper: Stepper, group: list[RankBatch]) -> str | None:
     causes, row = [], 0
     for x, y, _ in group:
         rows = stepper.world.share(count_rows(inputs_of(stepper.model, x)))
@@ -59,6 +59,7 @@ def _find_cause(stepper: Stepper, group: list[Portion]) -> str | None:
 
 
 def _probe(stepper: Stepper, x: object, y: np.ndarray | None) -> str | None:
+    """Runs the step on one batch without its writes, and describes the first value that is not finite."""
     batch, names = HostBatch.of(stepper.model, x, y), stepper.state.names()
     with Trace(TRAINING).active() as trace:
         loss = stepper.tracer.whole(trace, batch, accuracy=False)["total"]
@@ -71,11 +72,11 @@ def _probe(stepper: Stepper, x: object, y: np.ndarray | None) -> str | None:
         counts = Compiled(
             trace, Tensor(flags), names, BackendChoice("portable", choice.backend.device, choice.threads)
         )(batch.arrays)
-    broken = {value for value, count in zip(watched, counts, strict=True) if count}
+    non_finite = {value for value, count in zip(watched, counts, strict=True) if count}
     sources = {value: f"The batch's {name!r}" for name, value in trace.feeds.items()}
     sources |= {value: f"The weight {names.get(state)!r}" for state, value in trace.reads.items()}
-    ends = [loss] if loss in broken else [value for value in results if value in broken]
-    return _describe(_origin(ends, broken), sources, loss) if ends else None
+    ends = [loss] if loss in non_finite else [value for value in results if value in non_finite]
+    return _describe(_origin(ends, non_finite), sources, loss) if ends else None
 
 
 def _count_non_finite(value: Value) -> Value:
@@ -83,8 +84,8 @@ def _count_non_finite(value: Value) -> Value:
     return op.Or(op.IsNaN(wide), op.IsInf(wide)).astype(FLOAT32).sum()
 
 
-def _origin(ends: list[Value], broken: set[Value]) -> Value:
-    """The earliest value from which a chain of broken ones leads to an end.
+def _origin(ends: list[Value], non_finite: set[Value]) -> Value:
+    """The earliest value from which a chain of non-finite values leads to one of `ends`.
 
     An infinity that does no harm, as in an attention mask, is on no such chain.
     """
@@ -93,7 +94,7 @@ def _origin(ends: list[Value], broken: set[Value]) -> Value:
         value = pending.pop()
         if value not in chain:
             chain.add(value)
-            pending.extend(broken.intersection(value.node.operands if value.node else ()))
+            pending.extend(non_finite.intersection(value.node.operands if value.node else ()))
     return min(chain, key=lambda value: value.node.serial if value.node else -1)
 
 
@@ -102,8 +103,8 @@ def _describe(origin: Value, sources: Mapping[Value, str], loss: Value) -> str:
     if node is None:
         return f"{sources[origin]} holds NaN or infinity. Remove such values."
     if node.scope in ("loss", "optimizer"):
-        place = f" in the {node.scope}"
+        where = f" in the {node.scope}"
     else:
-        place = f" in {node.scope!r}" if node.scope else ""
-        place += ", in the backward pass" if loss.node and node.serial > loss.node.serial else ""
-    return f"The first op to give NaN or infinity is {node.op.rpartition(':')[2]}{place}. {_LOWER_RATE}"
+        where = f" in {node.scope!r}" if node.scope else ""
+        where += ", in the backward pass" if loss.node and node.serial > loss.node.serial else ""
+    return f"The first op to give NaN or infinity is {node.op.rpartition(':')[2]}{where}. {_LOWER_RATE}"

@@ -42,7 +42,7 @@ def feed_for_scoring(stepper: Stepper, data: Samples | Iterable[Any], batch_size
 
 
 def score_feed(stepper: Stepper, feed: Feed, confusion: Confusion | None = None) -> Score:
-    """The score over all ranks. `confusion` gets this rank's decisions."""
+    """The score over all ranks. `confusion` gets this rank's predictions."""
     stepper.exchange.align()
     read = confusion.read if confusion else score_of
     score, batches = Score(), 0
@@ -63,12 +63,12 @@ def inference_batch_size(samples: Samples, ranks: int = 1) -> int:
     elements = sum(array.size * (_ELEMENTS_PER_ID if array.dtype == np.int64 else 1) for array in row)
     share = -(-len(samples) // ranks)
     most = min(max(_INPUT_ELEMENTS // elements, _FEWEST_ROWS), _MOST_ROWS, share)
-    # A size that divides the rows spares the compilation of a short last batch.
+    # A size that divides the rows avoids compiling for a short last batch.
     return next((rows for rows in range(most, most // 2, -1) if share % rows == 0), most)
 
 
 def check_fit(stepper: Stepper, samples: Samples, rows: int) -> None:
-    """Scores one batch with the extreme labels, so that data that does not fit is refused before training."""
+    """Scores a batch with the lowest and highest labels, so that unsuitable data fails before training."""
     extremes = [0]
     if samples.target is not None and samples.target.dtype.kind == "i":
         labels = samples.target.reshape(len(samples), -1)

@@ -23,8 +23,8 @@ _FINGERPRINT_ROWS = 64
 _FORMS = "a Dataset, Samples, a pair (x, y) of arrays, or a sequence or iterable of such pairs"
 
 
-class Portion(NamedTuple):
-    """One rank's batch, and the place in the epoch that all ranks have reached after it."""
+class RankBatch(NamedTuple):
+    """One rank's batch. `end` is the position in the epoch that all ranks have reached after it."""
 
     x: Any
     y: Array | None
@@ -32,7 +32,7 @@ class Portion(NamedTuple):
 
 
 class RowFeed:
-    """Rows that can be taken in any order. A place counts rows."""
+    """Rows that can be taken in any order. A position in the epoch is a row offset."""
 
     held_bytes = 0
 
@@ -42,7 +42,7 @@ class RowFeed:
         self.length: int | None = len(samples)
         self._batch_size, self._world, self._seed = batch_size, world, seed
 
-    def epoch(self, epoch: int = 0, start: int = 0) -> Iterator[Portion]:
+    def epoch(self, epoch: int = 0, start: int = 0) -> Iterator[RankBatch]:
         rows, world = len(self.samples), self._world
         taken = batches(
             self.samples,
@@ -56,16 +56,17 @@ class RowFeed:
         )
         for number, batch in enumerate(taken, 1):
             end = min(rows, start + number * self._batch_size * world.world_size)
-            yield Portion(batch.inputs, batch.target, end)
+            yield RankBatch(batch.inputs, batch.target, end)
 
-    def again(self, epoch: int, start: int) -> Iterator[Portion]:
-        """The batches since the last `forget`, which was at `start`."""
+    def replay(self, epoch: int, start: int) -> Iterator[RankBatch]:
+        """The batches since the last `drop_held`, which was called at position `start`."""
         return self.epoch(epoch, start)
 
-    def forget(self) -> None:
+    def drop_held(self) -> None:
         """Nothing is held, since the order can be drawn again."""
 
     def describe(self) -> str:
+        """The number of rows, and a hash of a few of them that identifies the data."""
         rows = len(self.samples)
         batch = self.samples.take(np.linspace(0, rows - 1, _FINGERPRINT_ROWS).astype(np.int64))
         arrays = [array for array in (*batch.inputs.values(), batch.target) if array is not None]
@@ -78,16 +79,16 @@ class RowFeed:
 
 
 class BatchFeed:
-    """The user's own batches, dealt to the ranks in turn. A place counts batches."""
+    """The user's own batches, dealt round-robin to the ranks. A position in the epoch is a batch offset."""
 
     def __init__(self, source: Iterable[Any], world: World, *, hold: bool = False) -> None:
-        """`hold` keeps the batches for `again`, since a loader need not yield the same ones twice."""
+        """`hold` keeps the batches for `replay`, since a loader need not yield the same ones twice."""
         self.length = _length(source)
         self.held_bytes = 0
         self._source, self._world, self._hold = source, world, hold
-        self._held: list[Portion] = []
+        self._held: list[RankBatch] = []
 
-    def epoch(self, epoch: int = 0, start: int = 0) -> Iterator[Portion]:
+    def epoch(self, epoch: int = 0, start: int = 0) -> Iterator[RankBatch]:
         items, end, rank = islice(self._source, start, None), start, self._world.global_rank
         while turn := self._next_turn(items):
             if end == start and self._world.world_size > 1:
@@ -97,16 +98,16 @@ class BatchFeed:
             if rank >= len(turn):
                 x, y = _map_arrays(lambda a: a[:0], x), None if y is None else y[:0]
             if self._hold:
-                self._held.append(Portion(x, y, end))
+                self._held.append(RankBatch(x, y, end))
                 self.held_bytes += sum(array.nbytes for array in _arrays_in(x))
-            yield Portion(x, y, end)
+            yield RankBatch(x, y, end)
         if not end:
             raise DataError("The data yields no batches. An iterator is used up by one pass: give a list.")
 
-    def again(self, epoch: int, start: int) -> Iterator[Portion]:
+    def replay(self, epoch: int, start: int) -> Iterator[RankBatch]:
         return iter(self._held)
 
-    def forget(self) -> None:
+    def drop_held(self) -> None:
         self._held, self.held_bytes = [], 0
 
     def describe(self) -> str:
@@ -120,12 +121,12 @@ class BatchFeed:
         except Exception:
             if not (failed := is_stopping()):
                 raise
-        if self._world.sum(np.array(failed, np.float64)):
+        if self._world.sum(np.array(failed, np.float64)) if self._world.world_size > 1 else failed:
             raise LoaderStopped
         return turn
 
     def _require_one_order(self, first: Any) -> None:
-        """By the target where there is one, since inputs may be augmented at random."""
+        """Compares the targets if there are any, since inputs may be augmented at random."""
         x, y = split_batch(first)
         content = b"".join(array.tobytes() for array in (_arrays_in(x) if y is None else [y]))
         if len(set(self._world.share(short_digest(content)))) > 1:
@@ -139,6 +140,7 @@ Feed = RowFeed | BatchFeed
 
 
 def rows_or_batches(data: Any, model: Module) -> Samples | Iterable[Any]:
+    """Arrays become `Samples`. Any other iterable is taken as the user's own batches."""
     if isinstance(data, Samples):
         return prepared_for(model, data)
     if (tensors := _tensors_of(data)) is not None:
@@ -187,7 +189,7 @@ def split_batch(batch: Any) -> tuple[Any, Array | None]:
 
 
 def _tensors_of(data: Any) -> tuple[Array, ...] | None:
-    """Those of a PyTorch `TensorDataset`, also after `random_split` or `+`. Its items are single rows."""
+    """The arrays of a PyTorch `TensorDataset`, also after `random_split` or `+`."""
     # A subclass may change the items on their way out, so the class that fetches them decides.
     fetch = getattr(type(data), "__getitem__", None)
     kind = getattr(fetch, "__qualname__", "").partition(".")[0] if is_from_torch(fetch) else None

@@ -81,7 +81,7 @@ def _feeds(stepper: Stepper, data: Any, val: Any, plan: Plan) -> tuple[Feed, Fee
     val = None if val is None else rows_or_batches(val, stepper.model)
     splits = [rows for rows in (val, data) if isinstance(rows, Samples)]
     for samples in splits:
-        # At the batch size of the evaluation, which then needs no compilation of its own.
+        # Use the batch size of the evaluation, which then reuses this compilation.
         check_fit(stepper, samples, inference_batch_size(splits[0], stepper.world.world_size))
     held_out = None if val is None else feed_for_scoring(stepper, val)
     if not isinstance(data, Samples):
@@ -91,8 +91,9 @@ def _feeds(stepper: Stepper, data: Any, val: Any, plan: Plan) -> tuple[Feed, Fee
 
 
 def _settings(stepper: Stepper, plan: Plan) -> dict[str, Any]:
-    """Functions are left out, as their text is an address."""
+    """The settings that a checkpoint records, so that a resumed run can warn if they have changed."""
     options = {**vars(stepper.optimizer), "loss_function": stepper.loss}
+    # Skip functions: their repr holds an address, which changes between runs.
     named = {key: repr(value) for key, value in options.items() if " at 0x" not in repr(value)}
     return {
         "number_of_rows_per_update": int(plan.batch_size) * stepper.accumulate * stepper.world.world_size,

@@ -13,13 +13,7 @@ import numpy as np
 
 from onward.errors import OnwardError, OnwardWarning
 from onward.training.checkpoint.run import Run
-from onward.training.checkpoint.snapshot import (
-    MODEL,
-    Arrays,
-    capture,
-    first_broken,
-    stored_state,
-)
+from onward.training.checkpoint.snapshot import MODEL, Arrays, capture, first_non_finite, stored_state
 from onward.training.confusion import Confusion
 from onward.training.display import Display
 from onward.training.divergence import explain
@@ -40,7 +34,7 @@ _EXPORT_SECONDS = 60
 
 
 class Loop:
-    """The ranks decide together when to save and when to stop, from one small sum after each update."""
+    """The ranks decide together when to save and when to stop, by one small all-reduce after each update."""
 
     def __init__(
         self, stepper: Stepper, train: Feed, val: Feed | None, plan: Plan, run: Run | None, display: Display
@@ -59,10 +53,10 @@ class Loop:
         self._clock = time.monotonic()
 
     def run(self, recipe: Callable[[Progress], AbstractContextManager[None]]) -> list[Metrics]:
-        """`recipe` gets the progress that the run starts from, and lasts as long as the epochs do."""
-        # A resumed run is held against the model as it came, and a new one against its fitted head.
+        """`recipe` takes the progress that the run starts from, and returns a context for the epochs."""
+        # A resumed run is compared with the model before it was restored, and a new one with its fitted head.
         new_verdict = partial(Verdict, self._stepper, self._train, self._val)
-        as_it_came = new_verdict() if self._plan.resume else None
+        before_restoring = new_verdict() if self._plan.resume else None
         found = None
         with ExitStack() as stack:
             if self._run:
@@ -70,7 +64,7 @@ class Loop:
                 stack.callback(self._run.report.close)
                 self._resume(found := self._run.open(resume=self._plan.resume))
             stack.enter_context(recipe(self._progress))
-            verdict = as_it_came if found and as_it_came else new_verdict()
+            verdict = before_restoring if found and before_restoring else new_verdict()
             if self._run:
                 stack.enter_context(self._stop.listening())
                 self._save_due = time.monotonic() + self._plan.checkpoint_every
@@ -101,10 +95,10 @@ class Loop:
         with self._display.epoch(len(progress.history) + 1, progress.place):
             for group, score in run_updates(self._stepper, self._train.epoch(progress.order, progress.place)):
                 progress.place, self._example = group[-1].end, group[0].x
-                verdict.see(group[0].y, score)
+                verdict.observe(group[0].y, score)
                 self._after_update(score)
             self._check_finite()
-            self._stepper.flush()  # the ranks' models become one
+            self._stepper.flush()  # afterwards all ranks hold the same model
             self._display.evaluating()
             val = score_feed(self._stepper, self._val, confusion) if self._val else None
         self._count_time()
@@ -112,15 +106,16 @@ class Loop:
 
     def _after_update(self, score: Score) -> None:
         now, progress = time.monotonic(), self._progress
-        snapshot_due = now > self._snapshot_due or self._train.held_bytes > _HELD_BYTES
-        wishes = self._stop.signal, now > self._save_due, snapshot_due
-        stop, save, snapshot = self._world.sum(np.array(wishes, np.float64)).tolist()
+        stop, save = self._stop.signal, now > self._save_due
+        snapshot = now > self._snapshot_due or self._train.held_bytes > _HELD_BYTES
+        if self._world.world_size > 1:
+            stop, save, snapshot = self._world.sum(np.array([stop, save, snapshot], np.float64)).tolist()
         earlier, progress.score = progress.score, progress.score + score
         progress.updates = self._stepper.updates
-        # A GPU is still at this update. Waiting for it would leave it idle until the next batch arrives.
+        # A GPU is still running this update. Waiting for its score would leave it idle until the next batch.
         known = earlier if isinstance(score, LateScore) else progress.score
         if not math.isfinite(known.total):
-            self._diverge()
+            self._raise_diverged()
         self._display.advance(now, progress.place, known)
         if stop or save or snapshot:
             self._checkpoint(save=bool(stop or save))
@@ -137,13 +132,14 @@ class Loop:
     def _end_epoch(self, metrics: Metrics, confusion: Confusion) -> None:
         progress = self._progress
         # Earlier epochs do not compete if their weights were not kept.
-        rivals = progress.history[progress.kept_epoch - 1 :]
-        improved = self._plan.keep_best and best_epoch(rivals, self._monitor) == metrics["epoch"]
+        candidates = progress.history[progress.kept_epoch - 1 :]
+        improved = self._plan.keep_best and best_epoch(candidates, self._monitor) == metrics["epoch"]
         progress.kept_epoch = metrics["epoch"] if improved else progress.kept_epoch
         self._take_snapshot()
         if improved:
             self._best = {name: array for name, array in self._snapshot.items() if name.startswith(MODEL)}
-        if self._run and (improved or not self._plan.keep_best):
+        is_kept = improved or not self._plan.keep_best
+        if self._run and is_kept:
             self._run.report.keep(metrics["epoch"], confusion.cells(self._world))
         self._save()
         if self._run:
@@ -151,7 +147,7 @@ class Loop:
         self._display.summarize(metrics)
         if self._run and metrics["epoch"] < self._plan.epochs:
             due = time.monotonic() - self._run.exported_at > _EXPORT_SECONDS
-            if self._world.share(due)[0] and (improved or not self._plan.keep_best):
+            if self._world.share(due)[0] and is_kept:
                 self._run.export(self._example)
             if any(self._world.share(self._stop.signal)):
                 self._interrupt()
@@ -161,7 +157,7 @@ class Loop:
         self._stepper.epochs = self._progress.order
         if len(history) < self._plan.epochs:
             self._display.say(f"Stopped early: {monitor} has not improved since epoch {self._best_epoch()}.")
-        self._hand_over()
+        self._deliver_model()
         kept = self._progress.kept_epoch if self._plan.keep_best and self._best else len(history)
         failure = self._world.share(verdict.failure(self._progress, history[kept - 1]))[0]
         if failure and self._run:
@@ -169,7 +165,7 @@ class Loop:
         if failure:
             warnings.warn(failure, OnwardWarning, stacklevel=5)
 
-    def _hand_over(self) -> None:
+    def _deliver_model(self) -> None:
         """Leaves the weights that the user asked for in the model, and in the run's folder."""
         if self._plan.keep_best and self._best:
             for name, state in stored_state(self._stepper.state).items():
@@ -191,10 +187,10 @@ class Loop:
         self._progress.seconds += self._clock - earlier
 
     def _take_snapshot(self) -> None:
-        self._snapshot = {}  # first, so that there are never two
+        self._snapshot = {}  # freed first, so that two are never in memory
         self._snapshot, self._snapshot_progress = capture(self._stepper), replace(self._progress)
         self._snapshot_due = time.monotonic() + _SNAPSHOT_SECONDS
-        self._train.forget()
+        self._train.drop_held()
 
     def _save(self) -> None:
         if self._run:
@@ -203,14 +199,14 @@ class Loop:
 
     def _check_finite(self) -> None:
         """A finite loss can have a gradient that is not, and such weights must reach no checkpoint."""
-        broken = self._world.share(first_broken(self._stepper, self._snapshot))
-        if any(broken) or not math.isfinite(self._progress.score.total):
-            self._diverge()
+        names = self._world.share(first_non_finite(self._stepper, self._snapshot))
+        if any(names) or not math.isfinite(self._progress.score.total):
+            self._raise_diverged()
 
-    def _diverge(self) -> NoReturn:
+    def _raise_diverged(self) -> NoReturn:
         then = self._snapshot_progress
         cause = explain(
-            self._stepper, self._snapshot, then.updates, self._train.again(then.order, then.place)
+            self._stepper, self._snapshot, then.updates, self._train.replay(then.order, then.place)
         )
         message = f"Training stopped in epoch {len(then.history) + 1}. {cause}"
         if self._run and self._run.folder.checkpoints.numbered():
@@ -219,7 +215,7 @@ class Loop:
 
     def _interrupt(self) -> NoReturn:
         assert self._run is not None
-        self._hand_over()
+        self._deliver_model()
         self._display.say(
             f"Interrupted after step {self._progress.updates}, and saved in {self._run.folder.path}. "
             "Continue with --resume (`resume=True`)."

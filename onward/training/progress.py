@@ -13,20 +13,22 @@ Metrics = dict[str, Any]
 
 @dataclass
 class Progress:
-    """The host's share of a checkpoint."""
+    """The part of a checkpoint that is not tensors."""
 
-    earlier_epochs: int = 0  # of the same trainer, so that a second `fit` draws new orders
+    earlier_epochs: int = (
+        0  # of earlier `fit` calls on this trainer, so that a later one shuffles differently
+    )
     updates: int = 0
     history: list[Metrics] = field(default_factory=list)
     kept_epoch: int = 0  # whose weights are kept as the best
-    # Within the present epoch:
+    # Within the current epoch:
     place: int = 0
     score: Score = field(default_factory=Score)
     seconds: float = 0
 
     @property
     def order(self) -> int:
-        """Seeds the order of the present epoch."""
+        """The number that seeds the shuffling of the current epoch."""
         return self.earlier_epochs + len(self.history)
 
     def end_epoch(self, val: Score | None) -> Metrics:

@@ -2,20 +2,22 @@
 
 from collections.abc import Iterable, Iterator
 
-from onward.training.feeds import Portion
+from onward.training.feeds import RankBatch
 from onward.training.score import Score
 from onward.training.step.stepper import Stepper
 
 
-def run_updates(stepper: Stepper, portions: Iterable[Portion]) -> Iterator[tuple[list[Portion], Score]]:
-    """After each update, its batches and all ranks' score on them. The last update may have fewer."""
-    group, score = [], Score()
-    for portion in portions:
-        group.append(portion)
-        score += stepper.train(portion.x, portion.y)
+def run_updates(stepper: Stepper, batches: Iterable[RankBatch]) -> Iterator[tuple[list[RankBatch], Score]]:
+    """Trains, and yields each update's batches and all ranks' score on them. The last may have fewer."""
+    group: list[RankBatch] = []
+    score = Score()
+    for batch in batches:
+        latest = stepper.train(batch.x, batch.y)
+        score = score + latest if group else latest
+        group.append(batch)
         if not stepper.pending_batches:
             yield group, score
-            group, score = [], Score()
+            group = []
     if group:
         stepper.flush()
         yield group, score

@@ -19,13 +19,13 @@ from onward.training.step.stepper import Stepper
 _WATCHED_ROWS = 512
 _RECENT_BATCHES = 256
 _FEWEST_TARGETS = 10  # on fewer, a constant answer often wins by luck
-_ENOUGH_FOR_LUCK = 50  # on fewer, even a good model's lead could be luck
+_FEWEST_FOR_SIGNIFICANCE = 50  # on fewer, even a good model's lead is not statistically significant
 _FEW_UPDATES = 100
 _LOSS_MARGIN = 0.02
 
 
 class Verdict:
-    """Scores a fixed draw of rows before and after. The user's own batches are never read a second time."""
+    """Scores a fixed sample of rows before and after training. The user's own batches are not reread."""
 
     def __init__(self, stepper: Stepper, train: Feed, val: Feed | None) -> None:
         self._stepper, self._val = stepper, val
@@ -33,7 +33,7 @@ class Verdict:
         self._watched: RowFeed | None = None
         self._start: Score | None = None
         self._loss = stepper.loss
-        # Weights on the classes trade accuracy away on purpose.
+        # Class weights give up accuracy on purpose.
         self._is_weighted = any(
             getattr(self._loss, name, None) is not None for name in ("weight", "pos_weight")
         )
@@ -45,15 +45,15 @@ class Verdict:
             self._watched = RowFeed(rows.subset(drawn), size, stepper.world)
             self._start = score_feed(stepper, self._watched)
 
-    def see(self, target: Array | None, score: Score) -> None:
-        """After each update, with the target of one of its batches."""
+    def observe(self, target: Array | None, score: Score) -> None:
+        """Called after each update, with the target of one of its batches."""
         if self._watched is None:
             self._start = self._start or score
             if target is not None:
                 self._recent.append(target.copy())
 
     def failure(self, progress: Progress, epoch: Metrics) -> str | None:
-        """For the weights that the model holds now, which are those of `epoch`."""
+        """A message if the run has failed. The model must hold the weights of `epoch`."""
         if self._start is None:
             return None
         end = score_feed(self._stepper, self._watched) if self._watched else None
@@ -69,7 +69,7 @@ class Verdict:
         return f"The run has failed: {problem}. {self._cause(progress, learned=learned)}"
 
     def _targets(self) -> Array | None:
-        """Those of the rows that are judged, or else of rows like them."""
+        """The targets of the rows that are judged, or else of recent training batches."""
         feed = self._val if isinstance(self._val, RowFeed) else self._watched
         if feed is None and len({target.shape[1:] for target in self._recent}) == 1:
             return host_target(self._stepper.model, np.concatenate([np.atleast_1d(y) for y in self._recent]))
@@ -77,15 +77,17 @@ class Verdict:
         return None if target is None else host_target(self._stepper.model, target)
 
     def _no_better(self, targets: Array | None, loss: float, accuracy: float | None) -> str | None:
+        """Says how the model fails to beat a constant answer, if it does."""
         if targets is None or targets.size < _FEWEST_TARGETS:
             return None
         least = constant_loss(targets, self._loss)
         has_lower_loss = least is not None and loss < least * (1 - _LOSS_MARGIN)
         if accuracy is None:
-            said = f"its loss is {loss:.4g}, and always giving the average answer gets {least or 0:.4g}"
-            return said if least and not has_lower_loss else None
+            problem = f"its loss is {loss:.4g}, and always giving the average answer gets {least or 0:.4g}"
+            return problem if least and not has_lower_loss else None
         share, count = commonest_share(targets, self._loss)
-        luck = min(2 * _standard_error(share, count), (1 - share) / 4) if count >= _ENOUGH_FOR_LUCK else 0
+        margin = min(2 * _standard_error(share, count), (1 - share) / 4)
+        luck = margin if count >= _FEWEST_FOR_SIGNIFICANCE else 0
         if (
             share == 1
             or accuracy > share + luck

@@ -6,6 +6,7 @@ import onward
 from onward import nn, optim
 from onward.data import Samples, batches
 from onward.training.evaluation import inference_batch_size
+from onward.training.step.fast_path import FastPath
 from tests.training.small import assert_same_weights, make_trainer, rows
 
 
@@ -44,6 +45,14 @@ def test_every_form_of_data_trains_like_steps_with_the_short_batch(form):
     losses = [stepped.step(a, b) * len(b) for a, b in pairs(x, y)]
     assert_same_weights(fitted, stepped, 1e-6)
     assert metrics["train_loss"] == pytest.approx(sum(losses) / 50)
+
+
+@pytest.mark.parametrize("out", [None, "run"])
+def test_fit_on_samples_takes_the_fast_path_after_the_first_batch(tmp_path, monkeypatch, out):
+    found, arrays = [], FastPath.arrays
+    monkeypatch.setattr(FastPath, "arrays", lambda *args: found.append(arrays(*args)) or found[-1])
+    make_trainer().fit(Samples(*rows()), 2, 10, val=rows(20), out=out and tmp_path / out, verbose=False)
+    assert sum(feeds is not None for feeds in found) == 2 * 5 - 1
 
 
 def test_accumulation_equals_the_larger_batch_where_it_does_not_divide_the_data():

@@ -1,4 +1,4 @@
-"""Checkpoints on disk. Each is a numbered folder that appears whole, by a rename, or not at all."""
+"""Checkpoints on disk. Each is a numbered folder that is created atomically, by a rename."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"
 _PARTIAL = ".partial"
 _PART_NAME = re.compile(r"[a-z0-9]+")
-_DAMAGE = (OSError, ValueError, KeyError, TypeError, RecursionError, SafetensorError)
+_CORRUPTION_ERRORS = (OSError, ValueError, KeyError, TypeError, RecursionError, SafetensorError)
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Checkpoints:
             shutil.rmtree(partial, ignore_errors=True)
             raise OnwardError(
                 f"Cannot write a checkpoint into {self._folder}: {_reason(error)}. The earlier ones are "
-                "intact. Make room or mend the permissions, then resume the run."
+                "intact. Make room or fix the permissions, then resume the run."
             ) from None
         for path in earlier:
             if path != self._last_good:
@@ -71,7 +71,7 @@ class Checkpoints:
         for path in reversed(self.numbered()):
             try:
                 checkpoint = _read(path)
-            except _DAMAGE as error:
+            except _CORRUPTION_ERRORS as error:
                 faults.append(f"The checkpoint {path} is damaged ({_reason(error)}).")
                 continue
             if faults:
@@ -83,9 +83,9 @@ class Checkpoints:
         return None
 
     def facts(self) -> dict[str, Any] | None:
-        """Those of the newest checkpoint that has any, without its tensors. `load` reports damage."""
+        """The newest manifest that can be read. Corrupt ones are skipped here, and reported by `load`."""
         for path in reversed(self.numbered()):
-            with suppress(*_DAMAGE):
+            with suppress(*_CORRUPTION_ERRORS):
                 return _read_manifest(path)
         return None
 
@@ -105,7 +105,7 @@ def _write(checkpoint: Checkpoint, folder: Path) -> None:
     fields = {"version": FORMAT_VERSION, **checkpoint.facts, "files": files}
     (folder / _MANIFEST).write_text(json.dumps(fields | {"sha256": _digest(fields)}, indent=1), "utf-8")
     for path in paths.values():
-        shutil.copymode(folder / _MANIFEST, path)  # safetensors leaves its files to their owner alone
+        shutil.copymode(folder / _MANIFEST, path)  # safetensors makes files that only their owner can read
     _sync(folder / _MANIFEST)
     _sync(folder)
 

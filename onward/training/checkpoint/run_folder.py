@@ -12,7 +12,6 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from onward.errors import OnwardError
-from onward.frontend.imported.files.metadata import DATA_INFO_KEY as DATA_INFO_KEY
 from onward.frontend.imported.files.reading import CHECKPOINT_FOLDER as CHECKPOINT_FOLDER
 from onward.frontend.imported.files.reading import METRICS_FILE as METRICS_FILE
 from onward.frontend.imported.files.reading import MODEL_FILE as MODEL_FILE
@@ -23,11 +22,9 @@ from onward.training.progress import Metrics
 
 REPORT_FILE = "report.html"
 _LOCK_FILE = ".lock"
-# In place of the model, if that cannot be a graph.
+# Written instead of model.onnx if the model cannot be exported as a graph.
 WEIGHTS_FILE = "model.safetensors"
-
-
-# The choices that every run made while checkpoints had no notes.
+# What a checkpoint without notes implies: all runs made these choices before notes were stored.
 _BEFORE_NOTES = {"recipe": False, "old_guesses": True, "may_shrink": False}
 
 
@@ -43,12 +40,12 @@ class RunFolder:
         self._is_new = False
 
     def notes(self, world: World) -> dict[str, Any]:
-        """What the run in this folder chose by itself when it began. Empty if there is none."""
+        """The automatic choices that the run in this folder made when it began. Empty if there is no run."""
         facts = world.on_rank_zero(self.checkpoints.facts)
         return dict(facts.get("notes", _BEFORE_NOTES)) if facts else {}
 
     def claim(self, *, resume: bool) -> None:
-        """Takes the folder, unless that could cost another run its results."""
+        """Locks the folder. Refuses one in which the results of another run could be overwritten."""
         with self.writing():
             if self.path.is_file():
                 raise OnwardError(f"{self.path} is a file. Give a folder for the run.")

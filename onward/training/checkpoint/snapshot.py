@@ -57,7 +57,7 @@ def _add_slots(state: TrainingState, arrays: Mapping[str, Array]) -> None:
                 slots[slot] = Buffer(array)
 
 
-def first_broken(stepper: Stepper, earlier: Mapping[str, Array]) -> str | None:
+def first_non_finite(stepper: Stepper, earlier: Mapping[str, Array]) -> str | None:
     """The name of a piece of state that is no longer finite. A mask may have held infinities all along."""
     for name, state in stored_state(stepper.state).items():
         if not state.frozen and not _is_finite(state.numpy()) and _is_finite(earlier.get(name, np.zeros(0))):
