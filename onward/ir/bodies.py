@@ -38,7 +38,7 @@ def inside_body() -> bool:
 
 
 def hoist(traced: Trace) -> Trace:
-    """Leaves outside the work that is the same on every trip."""
+    """Loop-invariant code motion: drops the nodes that give the same result on every trip from the body."""
     changing = set(traced.formals)
     nodes = []
     for node in traced.nodes:
@@ -101,7 +101,7 @@ def _outer_values(traced: Trace) -> list[Value]:
 
 
 def _fold_shape(node: Node, inputs: list[Value | None]) -> Value | None:
-    """So that no static value in a body depends on its inputs."""
+    """Turns Shape and Size into literals, so that no static value in a body depends on the body's inputs."""
     return _literal(node.outputs[0]) if node.op in ("Shape", "Size") else None
 
 

@@ -1,7 +1,5 @@
 """Adding nodes: `op.Relu(x)` for one output, `emit` for the general case."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -69,7 +67,7 @@ def _as_values(name: str, inputs: Sequence[Operand | None]) -> list[Value | None
 
 
 def _literal_dtype(name: str, inputs: Sequence[Operand | None], position: int) -> DType:
-    """The dtype of the operand that a literal must agree with, else the one that ONNX favours."""
+    """The dtype of the operand that a literal must agree with. Without one, float32 or int64."""
     variables = type_variables(name)
     last = len(variables) - 1  # a variadic input repeats
     for other, operand in enumerate(inputs if variables else ()):

@@ -1,20 +1,18 @@
-"""Computing static values at compile time."""
-
-from __future__ import annotations
+"""Constant folding: computes the elements of static values, in NumPy or else in ONNX Runtime."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir
 
 from onward.errors import ShapeError, UnsupportedError
 from onward.ir.ort import run_once
-from onward.ir.schema import RESHAPES
+from onward.ir.protos import as_tensor, node_proto, type_proto
+from onward.ir.schema import IR_VERSION, OPSET, RESHAPES, default_attributes
 from onward.ir.types import Array
-
-if TYPE_CHECKING:
-    from onward.ir.value import Node, Value
+from onward.ir.value import Node, Value
 
 
 def array_of(value: Value) -> Array:
@@ -60,7 +58,7 @@ def _divide(node: Node, a: Array, b: Array) -> Any:
 
 
 def _sum(node: Node, x: Array, axes: Array | None = None) -> Any:
-    """Floats in float64, as a long float32 sum loses digits."""
+    """Sums floats in float64, because a long float32 sum loses digits."""
     named = () if axes is None else tuple(axes.ravel())
     chosen = named if named or node.attrs["noop_with_empty_axes"] else None
     return np.sum(x, chosen, np.float64 if node.outputs[0].is_float else None)
@@ -108,11 +106,15 @@ def _compute(node: Node) -> list[Any]:
 
 
 def _model_of(node: Node) -> onnx.ModelProto:
-    # These modules build on the builder, which needs this one.
-    from onward.ir.builder import replay
-    from onward.ir.graph import Graph
-    from onward.ir.value import constant
-    from onward.ir.writing import to_proto
-
-    outputs = replay(node, [None if value is None else constant(value.array) for value in node.inputs])
-    return to_proto(Graph({}, {f"output{i}": output for i, output in enumerate(outputs)}))
+    """A model of this one node, with its operands as initializers. A static node is always a standard op."""
+    defaults = default_attributes(node.op)
+    attrs = {key: value for key, value in node.attrs.items() if key not in defaults or defaults[key] != value}
+    proto = node_proto(node.op, node.inputs, attrs, len(node.outputs))
+    model = onnx.ModelProto(ir_version=IR_VERSION, opset_import=[onnx.helper.make_opsetid("", OPSET)])
+    model.graph.name = node.op
+    model.graph.node.append(proto)
+    for name, operand in zip(filter(None, proto.input), node.operands, strict=True):
+        model.graph.initializer.append(onnx_ir.serde.serialize_tensor(as_tensor(array_of(operand), name)))
+    for name, output in zip(proto.output, node.outputs, strict=True):
+        model.graph.output.add(name=name, type=type_proto(output.type))
+    return model

@@ -1,8 +1,8 @@
 """Building If, Scan and Loop from Python functions, which may read any value from outside.
 
-A Scan walks axis 0 of all its operands in one direction. After its own outputs, a Scan or a Loop has a *tape*
-for each carried value: what it held at the start of each trip. A Loop also carries the number of trips, last.
-The gradient reads both; lowering drops them where nothing does.
+As in ONNX, a *trip* is one iteration. A Scan walks axis 0 of all its operands in one direction. After its own
+outputs, a Scan or a Loop gives a *tape* for each carried value: what it held at the start of each trip. A
+Loop's last carried value counts its trips. The gradient reads both; lowering drops them if nothing does.
 """
 
 from collections.abc import Callable, Sequence

@@ -4,13 +4,13 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# About 100 MB of nodes. It cannot be off: every pass leaves a graph behind, and nodes and values form cycles.
+# About 100 MB of nodes. The collector must still run: each pass leaves a graph, which is full of cycles.
 _ALLOCATIONS = 1_000_000
 
 
 @contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """For whatever builds graphs. Also a decorator."""
+    """Raises the collector's threshold while graphs are built. It also works as a decorator."""
     before = gc.get_threshold()
     if not 0 < before[0] < _ALLOCATIONS:
         yield

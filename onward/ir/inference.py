@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,12 +14,10 @@ from onnx import helper
 
 from onward.errors import ShapeError, UnsupportedError
 from onward.ir.constants import array_of
+from onward.ir.protos import node_proto
 from onward.ir.schema import OPSET, REDUCTIONS, schema_of
 from onward.ir.types import UNKNOWN, Array, TensorType
-from onward.ir.writing import attribute_proto
-
-if TYPE_CHECKING:
-    from onward.ir.value import Value
+from onward.ir.value import Value
 
 # The operands whose elements decide the shape of the result.
 SHAPE_OPERANDS: dict[str, tuple[int, ...]] = {
@@ -75,7 +73,7 @@ def _infer(
         return (TensorType(types[0].dtype, tuple(known[0][1].thaw().tolist())),)
     try:
         inferred = _ask_onnx(op, types, attrs, known, outputs)
-        inferred = (_as_run(op, types, attrs, known, inferred[0]), *inferred[1:])
+        inferred = (_match_runtime(op, types, attrs, known, inferred[0]), *inferred[1:])
         _check(op, [type_ for type_ in types if type_ is not None], attrs, inferred[0])
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
         reason = re.sub(r"\[\w+\]\s*", "", str(error)).strip()
@@ -118,15 +116,13 @@ def _ask_onnx(
     schema = schema_of(op, 22 if op in ("AveragePool", "LpPool", "MaxPool") else OPSET)
     if schema is None:
         raise UnsupportedError(f"the op {op} is unknown")
-    names = ["" if type_ is None else f"input{position}" for position, type_ in enumerate(types)]
-    node = helper.make_node(schema.name, names, [f"output{i}" for i in range(outputs)], domain=schema.domain)
-    node.attribute.extend(attribute_proto(op, name, value) for name, value in attrs.items())
+    node = node_proto(op, types, attrs, outputs)
     input_types = {
         name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type_.dtype), type_.shape)
-        for name, type_ in zip(names, types, strict=True)
+        for name, type_ in zip(node.input, types, strict=True)
         if type_ is not None
     }
-    data = {names[position]: onnx.numpy_helper.from_array(array.thaw()) for position, array in known}
+    data = {node.input[position]: onnx.numpy_helper.from_array(array.thaw()) for position, array in known}
     found = onnx.shape_inference.infer_node_outputs(
         schema, node, input_types, data, opset_imports=[helper.make_opsetid("", OPSET)]
     )
@@ -145,10 +141,10 @@ def _concrete(op: str, inferred: onnx.TypeProto | None) -> TensorType:
     return TensorType(helper.tensor_dtype_to_np_dtype(tensor.elem_type), shape)
 
 
-def _as_run(
+def _match_runtime(
     op: str, types: _Types, attrs: Mapping[str, Any], known: _Known, result: TensorType
 ) -> TensorType:
-    """Mends the shapes on which ONNX's inference and the runtime's kernels differ."""
+    """Where ONNX's inference and ONNX Runtime's kernels disagree on a shape, takes the runtime's."""
     x, shape = types[0] if types else None, list(result.shape)
     if x is not None and op == "Resize" and (scales := dict(known).get(2)) is not None:
         for axis, scale in zip(attrs.get("axes") or range(len(shape)), scales.thaw(), strict=False):

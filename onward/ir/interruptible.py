@@ -31,7 +31,7 @@ def run_interruptibly(run: Callable[[Any], _Result], options: Any) -> _Result:
 
 @cache
 def _runner() -> ThreadPoolExecutor:
-    """Always the same thread, as the native kernels keep their team and scratch memory for each."""
+    """Always the same thread, since native kernels keep a thread pool and scratch memory for each caller."""
     return ThreadPoolExecutor(1, "onward-loops")
 
 

@@ -1,4 +1,4 @@
-"""What the ONNX standard says about an op at the opset that the IR speaks."""
+"""What the ONNX standard says about an op at the IR's opset."""
 
 from functools import cache
 from typing import Any
@@ -67,7 +67,7 @@ def type_variables(op: str) -> tuple[str, ...]:
 
 
 def plain(attribute: Any) -> Any:
-    """An attribute as rules see it: text for bytes, tuples for lists, Python's own numbers."""
+    """An attribute in plain Python types: bytes become text, and lists become tuples."""
     if type(attribute) in (int, float, str):
         return attribute
     if isinstance(attribute, bytes):

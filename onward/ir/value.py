@@ -35,7 +35,7 @@ class scope:
         _scope.reset(self._token)
 
     def change_to(self, name: str) -> None:
-        """Cheaper than a `with` for each of many nodes."""
+        """Switches the label. This is cheaper than one `with` for each of many nodes."""
         if name is not self._name:
             self._name = name
             _scope.set(name)
@@ -85,7 +85,7 @@ class Value:
     """
 
     __slots__ = ("array", "dtype", "node", "shape", "static", "type")
-    __array_ufunc__ = None  # `array * value` is then ours to answer
+    __array_ufunc__ = None  # makes NumPy leave `array * value` to `__rmul__`
 
     def __init__(self, type_: TensorType, node: Node | None = None, static: bool = False) -> None:
         self.type = type_
@@ -192,7 +192,7 @@ class Value:
         )
 
     def masked(self, keep: Value) -> Value:
-        """Zero where `keep` is false. A product is several times faster than `Where`, but keeps NaN."""
+        """Zero where `keep` is false. Multiplying is several times faster than `Where`, but keeps NaN."""
         return self * keep.astype(self.dtype)
 
     def reshape(self, shape: Sequence[int]) -> Value:
@@ -272,5 +272,5 @@ def full(type_: TensorType, fill: float) -> Value:
     return constant(fill, type_.dtype).expand(type_.shape)
 
 
-# Last, because the builder makes the values that are defined above.
+# Imported last: the operators above call the builder, and the builder makes these values.
 from onward.ir.builder import op  # noqa: E402

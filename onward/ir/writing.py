@@ -1,26 +1,21 @@
-"""From a graph to an ONNX model. It fills in protobuf messages itself, several times faster than onnx-ir."""
-
-from __future__ import annotations
+"""Writes a graph as an ONNX model. Filling in the protobuf directly is several times faster than onnx-ir."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir
-from onnx import helper
 
 from onward.errors import UnsupportedError
-from onward.ir.schema import IR_VERSION, OPSET, attribute_type, default_attributes, schema_of, split_domain
-from onward.ir.types import UNKNOWN, Array, TensorType
+from onward.ir.graph import Graph
+from onward.ir.protos import as_tensor, attribute_proto, type_proto
+from onward.ir.schema import IR_VERSION, OPSET, default_attributes, split_domain
+from onward.ir.types import Array
+from onward.ir.value import Node, Value
 
-if TYPE_CHECKING:
-    from onward.ir.graph import Graph
-    from onward.ir.value import Node, Value
-
-# The ops of other domains that need more than the first version. The fifth retires the older tree ensembles.
+# Ops that need a later version of their domain than 1. Version 5 of ai.onnx.ml drops the two older ensembles.
 _VERSIONS = {
     "ai.onnx.ml.TreeEnsemble": 5,
     "ai.onnx.ml.TreeEnsembleClassifier": 3,
@@ -37,11 +32,11 @@ def to_proto(graph: Graph, literal_names: Mapping[Value, str] | None = None) -> 
 
 
 def to_model(graph: Graph, literal_names: Mapping[Value, str] | None = None) -> onnx_ir.Model:
-    """The same as an onnx-ir model, which copies no literal and so may hold more than 2 GB."""
+    """Like `to_proto`, but as an onnx-ir model, which copies no literal and so may hold more than 2 GB."""
     proto, arrays = outline(graph, literal_names)
     model = onnx_ir.serde.deserialize_model(proto)
     for name, array in arrays.items():
-        model.graph.initializers[name].const_value = _tensor(array, name)
+        model.graph.initializers[name].const_value = as_tensor(array, name)
     return model
 
 
@@ -71,22 +66,7 @@ def fill(initializer: onnx.TensorProto, array: Array) -> None:
     if array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1 and np.little_endian:
         initializer.raw_data = array.tobytes()
     else:
-        initializer.CopyFrom(onnx_ir.serde.serialize_tensor(_tensor(array, initializer.name)))
-
-
-def attribute_proto(op: str, name: str, value: Any) -> onnx.AttributeProto:
-    if isinstance(value, np.ndarray):
-        return onnx_ir.serde.serialize_attribute(onnx_ir.AttrTensor(name, onnx_ir.tensor(value)))
-    schema = schema_of(op)
-    declared = schema.attributes.get(name) if schema else None
-    kind = onnx_ir.AttributeType(attribute_type(declared)) if declared else None
-    return onnx_ir.serde.serialize_attribute(onnx_ir.convenience.convert_attribute(name, value, kind))
-
-
-@lru_cache(maxsize=1024)
-def _type_proto(type_: TensorType) -> onnx.TypeProto:
-    shape = [None if size == UNKNOWN else int(size) for size in type_.shape]
-    return helper.make_tensor_type_proto(int(onnx_ir.DataType.from_numpy(type_.dtype)), shape)
+        initializer.CopyFrom(onnx_ir.serde.serialize_tensor(as_tensor(array, initializer.name)))
 
 
 class _Writer:
@@ -110,14 +90,14 @@ class _Writer:
         names: dict[Value | None, str] = dict(zip(graph.inputs.values(), [*inputs, *captured], strict=True))
         names[None] = ""
         for name, value in zip(inputs, graph.inputs.values(), strict=False):
-            proto.input.add(name=name, type=_type_proto(value.type))
+            proto.input.add(name=name, type=type_proto(value.type))
         returned = list(zip(outputs, graph.outputs.values(), strict=True))
         first_names = {value: name for name, value in reversed(returned)}
         for node in graph.nodes:
             for value in node.outputs:
                 names[value] = first_names.get(value) or self._fresh(node.op)
                 if value not in first_names:
-                    proto.value_info.add(name=names[value], type=_type_proto(value.type))
+                    proto.value_info.add(name=names[value], type=type_proto(value.type))
             operands = [names[value] if value in names else self._literal(value) for value in node.inputs]
             self._node(proto, node, operands, [names[value] for value in node.outputs])
         for name, value in returned:
@@ -126,7 +106,7 @@ class _Writer:
                 proto.node.add(
                     op_type="Identity", input=[source], output=[name], name=self._fresh("Identity")
                 )
-            proto.output.add(name=name, type=_type_proto(value.type))
+            proto.output.add(name=name, type=type_proto(value.type))
         proto.name = self._fresh("graph")
 
     def _node(self, graph: onnx.GraphProto, node: Node, inputs: list[str], outputs: list[str]) -> None:
@@ -139,7 +119,7 @@ class _Writer:
             self.opsets[domain] = max(self.opsets.get(domain, 1), _VERSIONS.get(node.op, 1))
         defaults = default_attributes(node.op)
         for key, value in node.attrs.items():
-            if hasattr(value, "nodes"):
+            if isinstance(value, Graph):
                 self._body(
                     proto.attribute.add(name=key, type=onnx.AttributeProto.GRAPH).g, value, inputs[own:]
                 )
@@ -150,7 +130,7 @@ class _Writer:
         first = value[0] if isinstance(value, tuple) and value else value
         if not isinstance(first, int | float | str):
             return attribute_proto(op, name, value)
-        key = (op, name, repr(value))  # which tells 1 from 1.0
+        key = (op, name, repr(value))  # `repr` keeps 1 and 1.0 apart
         if key not in self._attributes:
             self._attributes[key] = attribute_proto(op, name, value)
         return self._attributes[key]
@@ -171,9 +151,3 @@ class _Writer:
         while (name := f"{stem}_{next(self._numbers)}") in self._taken:
             pass
         return name
-
-
-def _tensor(array: Array, name: str) -> onnx_ir.TensorProtocol:
-    if array.dtype.kind in "OUS":
-        return onnx_ir.serde.deserialize_tensor(onnx.numpy_helper.from_array(array.astype(object), name))
-    return onnx_ir.Tensor(array, name=name)

@@ -10,11 +10,11 @@ from onward.errors import ModelError, UnsupportedError
 from onward.ir.bodies import close, hoist, trace
 from onward.ir.constants import array_of, scalar_of
 from onward.ir.control import ChangingShapeError, Values, as_scalar, check_carried, loop, rows_of, stack
-from onward.ir.counting import ClosedLoop, as_scan
 from onward.ir.inference import DynamicShapeError
 from onward.ir.reading.effects import Effects
 from onward.ir.reading.opsets.control import read_subgraph
 from onward.ir.reading.reader import Bundle, Reader, SourceNode, declared_type, importer
+from onward.ir.reading.trip_count import ClosedLoop, as_scan
 from onward.ir.schema import RESHAPES
 from onward.ir.types import BOOL, INT64, UNKNOWN, TensorType
 from onward.ir.value import Value, constant, placeholder

@@ -18,7 +18,7 @@ from onward.ir.value import Node, Value, constant
 from onward.ir.writing import to_proto
 
 # Counting stops here, since a Loop may never end.
-_MOST_TRIPS = 100_000
+_MAX_TRIPS = 100_000
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def as_scan(source: ClosedLoop) -> Values | None:
         *(node.operands[1] for node in lookups),
     ]
     last, history = _simulate(source, counters, [value for value in dict.fromkeys(watched) if value in known])
-    if len(history[trip]) > _MOST_TRIPS:
+    if len(history[trip]) > _MAX_TRIPS:
         return None
     given = {value: constant(history[value]) for value in (trip, *(formals[i] for i in counters))}
     for node in lookups:  # so that each trip's gradient is one slice, and not a whole table of zeros
@@ -103,7 +103,7 @@ def _simulate(
     body = graph_of(
         [trip, *(formals[i] for i in counters)], [going, *(results[i] for i in counters), *watched]
     )
-    limit = constant(np.minimum(array_of(source.limit), _MOST_TRIPS + 1))
+    limit = constant(np.minimum(array_of(source.limit), _MAX_TRIPS + 1))
     condition, *initial = (
         constant(array_of(v)) for v in (source.condition, *(source.initial[i] for i in counters))
     )
