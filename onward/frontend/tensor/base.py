@@ -1,11 +1,9 @@
-"""What every family of tensor methods builds on."""
-
-from __future__ import annotations
+"""A tensor's shape, dtype and elements, and the checks of arguments that its methods share."""
 
 import math
 from collections.abc import Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NoReturn, overload
+from typing import Any, NoReturn, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,14 +15,13 @@ from onward.ir import Array, DType, Shape, Value, array_of, constant
 from onward.ir.bodies import inside_body
 from onward.ir.types import FLOAT32, FLOAT64
 
-if TYPE_CHECKING:
-    from onward.frontend.tensor import Tensor
-
 Dims = int | Sequence[int] | None
 
 
 class TensorBase:
-    __array_ufunc__ = None  # `array * tensor` is then ours to answer
+    """The part of `Tensor` that makes no new tensor, so that the helpers of its methods can take one."""
+
+    __array_ufunc__ = None  # makes NumPy leave `array * tensor` to `__rmul__`
 
     def __init__(self, value: Value) -> None:
         self._value = value
@@ -60,13 +57,13 @@ class TensorBase:
     @overload
     def size(self, dim: int) -> int: ...
     def size(self, dim: int | None = None) -> Shape | int:
-        return self.shape if dim is None else self.shape[self._axis(dim)]
+        return self.shape if dim is None else self.shape[axis_of(self, dim)]
 
     def numel(self) -> int:
         return math.prod(self.shape)
 
     def numpy(self) -> Array:
-        """A copy of the elements. Every way from a tensor to a Python value leads through here."""
+        """A copy of the elements. Every conversion to a Python value calls this."""
         if active_trace() is None and self.value.static:
             return array_of(self.value).copy()
         return current_trace().array(self.value).copy()
@@ -97,26 +94,22 @@ class TensorBase:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.dtype}{list(self.shape)})"
 
-    def _axis(self, dim: int, added: int = 0) -> int:
-        """`dim` counted from the front, among this tensor's axes and `added` new ones."""
-        rank = self.ndim + added
-        if not isinstance(dim, Integral) or not -rank <= dim < rank:
-            raise ShapeError(f"{self!r} has no dim {dim!r}.")
-        return int(dim) % rank
 
-    def _axes(self, dims: Dims) -> list[int]:
-        """All axes, if none are named."""
-        listed = dims if isinstance(dims, Sequence) else [] if dims is None else [dims]
-        axes = [self._axis(dim) for dim in listed]
-        if len(set(axes)) < len(axes):
-            raise ShapeError(f"The dims {list(listed)} name an axis of {self!r} twice.")
-        return axes or list(range(self.ndim))
+def axis_of(x: TensorBase, dim: int, added: int = 0) -> int:
+    """`dim` counted from the front, among the axes of `x` and `added` new ones."""
+    rank = x.ndim + added
+    if not isinstance(dim, Integral) or not -rank <= dim < rank:
+        raise ShapeError(f"{x!r} has no dim {dim!r}.")
+    return int(dim) % rank
 
 
-def wrap(value: Value) -> Tensor:
-    from onward.frontend.tensor import Tensor  # it is made of the families that call this
-
-    return Tensor(value)
+def axes_of(x: TensorBase, dims: Dims) -> list[int]:
+    """The dims counted from the front, or all axes if none are named."""
+    listed = dims if isinstance(dims, Sequence) else [] if dims is None else [dims]
+    axes = [axis_of(x, dim) for dim in listed]
+    if len(set(axes)) < len(axes):
+        raise ShapeError(f"The dims {list(listed)} name an axis of {x!r} twice.")
+    return axes or list(range(x.ndim))
 
 
 def as_array(elements: Any) -> Array:

@@ -8,8 +8,8 @@ from numpy.typing import DTypeLike
 
 from onward.errors import ShapeError
 from onward.frontend.tensor import Tensor
-from onward.frontend.tensor.base import as_value, integers
-from onward.frontend.tensor.elementwise import select
+from onward.frontend.tensor.base import as_value, axis_of, integers
+from onward.frontend.tensor.formulas import select
 from onward.frontend.tensor.promotion import as_dtype, as_type, promoted
 from onward.ir import Value, constant, op
 from onward.ir.ops.indexing import iota
@@ -70,15 +70,15 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
 
 
 def cat(tensors: Sequence[Any], dim: int = 0) -> Tensor:
-    parts = _together(tensors)
-    axis = Tensor(parts[0])._axis(dim)
+    parts = _promoted_list(tensors)
+    axis = axis_of(Tensor(parts[0]), dim)
     if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         raise ShapeError(f"cat needs shapes that agree outside dim {dim}, not {_shapes(parts)}.")
     return Tensor(op.Concat(*parts, axis=axis))
 
 
 def stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
-    parts = _together(tensors)
+    parts = _promoted_list(tensors)
     if len({part.shape for part in parts}) > 1:
         raise ShapeError(f"stack needs equal shapes, not {_shapes(parts)}.")
     return cat([Tensor(part).unsqueeze(dim) for part in parts], dim)
@@ -86,7 +86,7 @@ def stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
 
 def einsum(equation: str, *operands: Any) -> Tensor:
     listed = operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
-    values, equation = _together(listed), equation.replace(" ", "")
+    values, equation = _promoted_list(listed), equation.replace(" ", "")
     try:
         # NumPy checks the equation against the shapes far more strictly than ONNX, and computes nothing here.
         np.einsum_path(equation, *(np.broadcast_to(0, value.shape) for value in values), optimize=False)
@@ -95,7 +95,7 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     return Tensor(op.Einsum(*values, equation=equation))
 
 
-def _together(tensors: Sequence[Any]) -> list[Value]:
+def _promoted_list(tensors: Sequence[Any]) -> list[Value]:
     if not isinstance(tensors, Sequence) or not tensors:
         raise ShapeError(f"A list of at least one tensor is needed, not {tensors!r}.")
     return promoted(*tensors)

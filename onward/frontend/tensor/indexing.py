@@ -1,115 +1,82 @@
-"""Indexing, gathering and scattering."""
+"""NumPy-style indexing and scattering, as graph values."""
 
-from __future__ import annotations
+from typing import Any
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
-
-from onward.errors import OnwardError, ShapeError
-from onward.frontend.tensor.base import TensorBase, as_value, broadcast_shape, integers, wrap
+from onward.errors import ShapeError
+from onward.frontend.tensor.base import TensorBase, as_value, axis_of, broadcast_shape, integers
 from onward.frontend.tensor.bounds import as_indices, require_below
 from onward.frontend.tensor.promotion import as_type
 from onward.frontend.trace import NeedsDataError
 from onward.ir import Array, Value, constant, op
 from onward.ir.types import BOOL, INT64
 
-if TYPE_CHECKING:
-    from onward.frontend.tensor import Tensor
-
 # Beyond the end of any axis, so that an open slice does not mention the batch size.
 _FAR = 2**31 - 1
 
 
-class Indexing(TensorBase):
-    def __getitem__(self, index: Any) -> Tensor:
-        x, axis = self.value, 0
-        picks: dict[int, Value] = {}
-        for entry in self._entries(index):
-            if entry is None:
-                x = x.unsqueeze(axis)
-            elif isinstance(entry, slice):
-                x = _sliced(x, axis, entry)
-            elif entry.ndim:
-                picks[axis] = self._checked(entry, x.shape[axis])
-            else:
-                x = x.take(self._checked(entry, x.shape[axis]), axis)
-                continue
-            axis += 1
-        return wrap(_picked(x, picks) if picks else x)
+def get_item(tensor: TensorBase, index: Any) -> Value:
+    x, axis = tensor.value, 0
+    picks: dict[int, Value] = {}
+    for entry in _entries(tensor, index):
+        if entry is None:
+            x = x.unsqueeze(axis)
+        elif isinstance(entry, slice):
+            x = _sliced(x, axis, entry)
+        elif entry.ndim:
+            picks[axis] = checked(tensor, entry, x.shape[axis])
+        else:
+            x = x.take(checked(tensor, entry, x.shape[axis]), axis)
+            continue
+        axis += 1
+    return _picked(x, picks) if picks else x
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise OnwardError(
-            "A tensor cannot be changed in place. Build a new one with `masked_fill`, `scatter`, "
-            "`onward.where` or `onward.cat`; set a weight with `assign`."
-        )
 
-    def __iter__(self) -> Iterator[Tensor]:
-        return iter(wrap(self.value).unbind())
+def scatter(tensor: TensorBase, dim: int, index: Any, src: Any, reduction: str) -> Value:
+    indices, updates = aligned(tensor, dim, index), as_type(src, tensor.dtype)
+    if not updates.ndim:
+        updates = updates.expand(indices.shape)
+    if updates.ndim != indices.ndim or any(map(int.__lt__, updates.shape, indices.shape)):
+        raise ShapeError(f"The source is {updates.type}, which does not cover the index {indices.type}.")
+    if updates.shape != indices.shape:
+        updates = op.Slice(updates, [0] * indices.ndim, indices.shape)
+    return op.ScatterElements(tensor.value, indices, updates, axis=axis_of(tensor, dim), reduction=reduction)
 
-    def index_select(self, dim: int, index: Any) -> Tensor:
-        indices = self._checked(as_value(index), self.size(dim))
-        return wrap(self.value.take(indices.reshape((indices.size,)), self._axis(dim)))
 
-    def narrow(self, dim: int, start: int, length: int) -> Tensor:
-        first = start + self.size(dim) if start < 0 else start
-        if not 0 <= first <= first + length <= self.size(dim):
-            raise ShapeError(f"{self!r} has no {length} elements from {start} along dim {dim}.")
-        return wrap(self.value.slice(self._axis(dim), first, first + length))
+def aligned(tensor: TensorBase, dim: int, index: Any) -> Value:
+    """Checks the indices of a gather or a scatter, which have an axis for each of the tensor's."""
+    indices, axis = as_value(index), axis_of(tensor, dim)
+    if indices.ndim != tensor.ndim or any(
+        indices.shape[other] > size for other, size in enumerate(tensor.shape) if other != axis
+    ):
+        raise ShapeError(f"The index is {indices.type}, which does not fit {tensor!r} outside dim {dim}.")
+    return checked(tensor, indices, tensor.shape[axis])
 
-    def gather(self, dim: int, index: Any) -> Tensor:
-        return wrap(op.GatherElements(self.value, self._aligned(dim, index), axis=self._axis(dim)))
 
-    def scatter(self, dim: int, index: Any, src: Any) -> Tensor:
-        return self._scatter(dim, index, src, "none")
+def checked(tensor: TensorBase, indices: Value, size: int) -> Value:
+    indices = as_indices(indices, "Indices")
+    problem = f"The index {{}} is outside an axis of length {size} in {tensor!r}."
+    require_below(indices, size, problem, least=-size)
+    return indices
 
-    def scatter_add(self, dim: int, index: Any, src: Any) -> Tensor:
-        return self._scatter(dim, index, src, "add")
 
-    def _scatter(self, dim: int, index: Any, src: Any, reduction: str) -> Tensor:
-        indices, updates = self._aligned(dim, index), as_type(src, self.dtype)
-        if not updates.ndim:
-            updates = updates.expand(indices.shape)
-        if updates.ndim != indices.ndim or any(map(int.__lt__, updates.shape, indices.shape)):
-            raise ShapeError(f"The source is {updates.type}, which does not cover the index {indices.type}.")
-        if updates.shape != indices.shape:
-            updates = op.Slice(updates, [0] * indices.ndim, indices.shape)
-        return wrap(
-            op.ScatterElements(self.value, indices, updates, axis=self._axis(dim), reduction=reduction)
-        )
-
-    def _aligned(self, dim: int, index: Any) -> Value:
-        """Indices with an axis for each of this tensor's."""
-        indices, axis = as_value(index), self._axis(dim)
-        if indices.ndim != self.ndim or any(
-            indices.shape[other] > size for other, size in enumerate(self.shape) if other != axis
-        ):
-            raise ShapeError(f"The index is {indices.type}, which does not fit {self!r} outside dim {dim}.")
-        return self._checked(indices, self.shape[axis])
-
-    def _checked(self, indices: Value, size: int) -> Value:
-        indices = as_indices(indices, "Indices")
-        problem = f"The index {{}} is outside an axis of length {size} in {self!r}."
-        require_below(indices, size, problem, least=-size)
-        return indices
-
-    def _entries(self, index: Any) -> list[Value | slice | None]:
-        """The index without its ellipsis, and with a mask as the positions at which it is true."""
-        given = [_entry(entry) for entry in (index if isinstance(index, tuple) else (index,))]
-        unnamed = self.ndim - sum(map(_axes_taken, given))
-        if unnamed < 0 or sum(entry is ... for entry in given) > 1:
-            raise ShapeError(f"There are too many indices for {self!r}.")
-        entries: list[Value | slice | None] = []
-        for entry in given:
-            if entry is ...:
-                entries += [slice(None)] * unnamed
-            elif isinstance(entry, Value) and entry.dtype == BOOL:
-                axis = sum(map(_axes_taken, entries))
-                if not entry.ndim or entry.shape != self.shape[axis : axis + entry.ndim]:
-                    raise ShapeError(f"The mask {entry.type} does not fit {self!r} from dim {axis} on.")
-                entries += [constant(positions, INT64) for positions in _read_mask(entry).nonzero()]
-            else:
-                entries.append(entry)
-        return entries
+def _entries(tensor: TensorBase, index: Any) -> list[Value | slice | None]:
+    """The index without its ellipsis, and with a mask as the positions at which it is true."""
+    given = [_entry(entry) for entry in (index if isinstance(index, tuple) else (index,))]
+    unnamed = tensor.ndim - sum(map(_axes_taken, given))
+    if unnamed < 0 or sum(entry is ... for entry in given) > 1:
+        raise ShapeError(f"There are too many indices for {tensor!r}.")
+    entries: list[Value | slice | None] = []
+    for entry in given:
+        if entry is ...:
+            entries += [slice(None)] * unnamed
+        elif isinstance(entry, Value) and entry.dtype == BOOL:
+            axis = sum(map(_axes_taken, entries))
+            if not entry.ndim or entry.shape != tensor.shape[axis : axis + entry.ndim]:
+                raise ShapeError(f"The mask {entry.type} does not fit {tensor!r} from dim {axis} on.")
+            entries += [constant(positions, INT64) for positions in _read_mask(entry).nonzero()]
+        else:
+            entries.append(entry)
+    return entries
 
 
 def _entry(given: Any) -> Any:
@@ -126,7 +93,7 @@ def _axes_taken(entry: Any) -> int:
 
 def _read_mask(mask: Value) -> Array:
     try:
-        return wrap(mask).numpy()
+        return TensorBase(mask).numpy()
     except NeedsDataError:
         raise NeedsDataError(
             "Indexing with a mask gives a shape that depends on the data, but a graph's shapes are fixed. "
@@ -152,7 +119,7 @@ def _bound(given: Any, default: int) -> int:
 
 
 def _picked(x: Value, picks: dict[int, Value]) -> Value:
-    """Indexes several axes together. The result stands in their place if they are neighbours, else first."""
+    """Advanced indexing. As in NumPy, the new axes replace adjacent indexed ones, or else come first."""
     first, *_ = axes = list(picks)
     if len(axes) == 1:
         return x.take(picks[first], first)

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from onward.errors import ShapeError
 from onward.frontend.tensor.base import as_value
 from onward.ir import DType, Value, constant
-from onward.ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT64
+from onward.ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64
 
 _NUMBER = int | float | np.number | np.bool_
 
@@ -54,6 +54,15 @@ def as_type(operand: Any, dtype: DType) -> Value:
 
 def floating(x: Value) -> Value:
     return x if x.is_float else x.astype(FLOAT32)
+
+
+def summable(x: Value) -> Value:
+    return x if x.is_float else x.astype(INT64)
+
+
+def comparable(x: Value) -> Value:
+    """Widens booleans and integers to int32 or int64, for the ops that pick the largest or smallest."""
+    return x if x.is_float or x.dtype == INT64 else x.astype(INT32 if x.dtype.itemsize < 4 else INT64)
 
 
 def _kind(dtype: DType) -> int:

@@ -6,7 +6,7 @@ from onward.errors import OnwardError
 
 
 class PyTorchCallError(OnwardError, TypeError):
-    """After a TypeError in `torch_tensor * tensor`, PyTorch lets the right operand answer."""
+    """A TypeError, so that `torch_tensor * tensor` falls back to the tensor's `__rmul__`."""
 
 
 def refuse_call(function: object) -> NoReturn:
