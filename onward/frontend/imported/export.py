@@ -1,43 +1,39 @@
-"""The file as it came, with the current weights and in inference mode."""
+"""An imported model for export: its original graph, with the current weights and in inference mode."""
 
 import onnx_ir
 
 from onward.frontend.imported.analysis.analysis import Analysis
 from onward.frontend.imported.analysis.randomness import find_drops
 from onward.frontend.imported.analysis.structure import data_inputs, operand, origin
-from onward.frontend.imported.files.tensors import Payload, all_graphs, clone, replace_payloads
+from onward.frontend.imported.files.tensors import Payload, all_graphs, clone, description, replace_payloads
 from onward.frontend.imported.surgery.cutting import remove_unused
 
 
 def with_current_weights(file: Analysis) -> onnx_ir.Model:
     weights = {id(weight.payload): weight for weight in file.weights if weight.holder is not None}
 
-    def renewed(payload: Payload) -> Payload:
+    def updated(payload: Payload) -> Payload:
         if id(payload) not in weights:
             return payload
-        elements = weights[id(payload)].current()
+        current = weights[id(payload)].current
         if not hasattr(payload, "dtype"):
-            return tuple(elements.tolist())
-        return onnx_ir.Tensor(
-            elements,
-            name=payload.name,
-            doc_string=payload.doc_string,
-            metadata_props=dict(payload.metadata_props),
-        )
+            return tuple(current().tolist())
+        # Lazy, so that a weight is merged with its adapters or converted only while it is being written.
+        return onnx_ir.LazyTensor(lambda: onnx_ir.Tensor(current()), **description(payload))
 
     model = clone(file.model if file.drops else file.original)
-    _remove_drops(model.graph)
-    replace_payloads(model, renewed)
+    _remove_stochastic_depth(model.graph)
+    replace_payloads(model, updated)
     for graph in all_graphs(model):
         for node in list(graph):
             if node.op_type == "Dropout":
-                _rest_dropout(node, graph)
+                _switch_off_dropout(node, graph)
             elif node.op_type == "BatchNormalization":
-                _rest_batch_norm(node)
+                _use_running_statistics(node)
     return model
 
 
-def _remove_drops(graph: onnx_ir.Graph) -> None:
+def _remove_stochastic_depth(graph: onnx_ir.Graph) -> None:
     drops = find_drops(graph)
     for node, drop in drops.items():
         node.op_type = "Identity"
@@ -47,8 +43,8 @@ def _remove_drops(graph: onnx_ir.Graph) -> None:
         remove_unused(graph, keep=data_inputs(graph))
 
 
-def _rest_dropout(node: onnx_ir.Node, graph: onnx_ir.Graph) -> None:
-    """A switch that the caller feeds is part of the interface, and stays."""
+def _switch_off_dropout(node: onnx_ir.Node, graph: onnx_ir.Graph) -> None:
+    """Removes a constant `training_mode` input. One that the caller feeds is part of the interface."""
     switch = operand(node, 2)
     stored = None if switch is None else onnx_ir.convenience.get_const_tensor(origin(switch))
     if switch is None or stored is None or not stored.numpy().any():
@@ -60,7 +56,7 @@ def _rest_dropout(node: onnx_ir.Node, graph: onnx_ir.Graph) -> None:
         graph.initializers.pop(str(switch.name), None)
 
 
-def _rest_batch_norm(node: onnx_ir.Node) -> None:
+def _use_running_statistics(node: onnx_ir.Node) -> None:
     if len(node.outputs) > 1 and not any(out.uses() or out.is_graph_output() for out in node.outputs[1:]):
         node.resize_outputs(1)
     if len(node.outputs) == 1 and "training_mode" in node.attributes:

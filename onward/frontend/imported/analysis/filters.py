@@ -124,7 +124,9 @@ def _are_waves(rows: Array) -> bool:
 
 def _are_bands(rows: Array) -> bool:
     """Each row is one hump among zeros, and lies further along than the one before."""
-    if min(rows.shape) < 4 or (rows[:4] < 0).any() or (rows < 0).any():
+    if min(rows.shape) < 4 or (rows[:4] < 0).any() or rows.min() < 0:
+        return False
+    if rows[-1, 0] > 1e-6 * float(rows.max()):  # spares a large dense matrix the float64 copies below
         return False
     rows = rows[rows.any(axis=1)].astype(np.float64)
     inside = rows > 1e-6 * rows.max()

@@ -1,26 +1,40 @@
 """External data: finding the files that a model names, and mapping them into memory, read-only."""
 
+import os
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import onnx_ir
 
 from onward.errors import ModelError
-from onward.frontend.imported.files.tensors import Payload, replace_payloads
+from onward.frontend.imported.files.tensors import Payload, from_bytes, realigned, replace_payloads
 from onward.ir import Array
 
 _DATA_FILES = "onward.data_files"
 
 
-def data_files(model: onnx_ir.Model) -> frozenset[Path]:
-    """The real paths of the files that the model's external data came from."""
-    return frozenset(model.meta.get(_DATA_FILES, ()))
+def data_files(model: onnx_ir.Model) -> dict[Path, os.stat_result]:
+    """The real path of each file that the model's external data came from, and its status at the time."""
+    return dict(model.meta.get(_DATA_FILES, {}))
+
+
+def check_data_unchanged(model: onnx_ir.Model) -> None:
+    """A mapping shows later writes to its file. It survives if the file is deleted or renamed over."""
+    for file, then in data_files(model).items():
+        with suppress(OSError):
+            now = file.stat()
+            if os.path.samestat(now, then) and (now.st_size, now.st_mtime) != (then.st_size, then.st_mtime):
+                raise ModelError(
+                    f"{file} has changed since the model was loaded, and the model reads its weights from "
+                    "that file. Load the model again."
+                )
 
 
 def map_external_data(model: onnx_ir.Model, path: Path | None) -> None:
     # onnx-ir's own mapping refuses the links of a download cache, and opens the file once for each tensor.
     mapped: dict[str, Array] = {}
-    files: set[Path] = set()
+    files = model.meta[_DATA_FILES] = {}
 
     def in_memory(tensor: Payload) -> Payload:
         if not isinstance(tensor, onnx_ir.ExternalTensor):
@@ -28,12 +42,11 @@ def map_external_data(model: onnx_ir.Model, path: Path | None) -> None:
         location = str(tensor.location)
         if location not in mapped:
             file = _locate(location, path)
-            files.add(file)
+            files[file] = file.stat()
             mapped[location] = _map(file)
         return _view(tensor, mapped[location])
 
     replace_payloads(model, in_memory)
-    model.meta[_DATA_FILES] = files
 
 
 def _locate(location: str, model: Path | None) -> Path:
@@ -44,16 +57,16 @@ def _locate(location: str, model: Path | None) -> Path:
         )
     # In a Hugging Face cache the model and its data are both links into one folder of blobs.
     folders = (model.parent.resolve(), model.resolve().parent)
-    either_system = PureWindowsPath(location)
+    relative = PureWindowsPath(location)  # takes both kinds of slash
     outside = ModelError(
         f"{model} points to external data outside its folder ({location!r}), which is never read. "
         "If you trust it, put the data in the model's folder and save the model again."
     )
-    if either_system.anchor or ".." in either_system.parts or "\0" in location:
+    if relative.anchor or ".." in relative.parts or "\0" in location:
         raise outside
     for folder in folders:
         try:
-            file = folder.joinpath(*either_system.parts).resolve()
+            file = folder.joinpath(*relative.parts).resolve()
             if not any(file.is_relative_to(allowed) for allowed in folders):
                 raise outside
             if file.is_file():
@@ -76,7 +89,7 @@ def _map(file: Path) -> Array:
     return content
 
 
-def _view(tensor: onnx_ir.ExternalTensor, content: Array) -> onnx_ir.TensorProtocol:
+def _view(tensor: onnx_ir.ExternalTensor, content: Array) -> Payload:
     start = tensor.offset or 0
     if tensor.dtype == onnx_ir.DataType.STRING or start < 0 or tensor.length not in (None, 0, tensor.nbytes):
         raise ModelError(
@@ -88,10 +101,6 @@ def _view(tensor: onnx_ir.ExternalTensor, content: Array) -> onnx_ir.TensorProto
             f"The external data file {tensor.location} is cut short: it has {content.size:,} bytes, and "
             f"{tensor.name!r} ends at byte {start + tensor.nbytes:,}. Fetch it again."
         )
-    raw = content[start : start + tensor.nbytes]
-    if tensor.dtype.bitwidth < 8:
-        return onnx_ir.PackedTensor(raw, tensor.dtype, shape=tensor.shape, name=tensor.name)
-    elements = raw.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
-    return onnx_ir.Tensor(
-        elements, name=tensor.name, doc_string=tensor.doc_string, metadata_props=tensor.metadata_props
-    )
+    view = from_bytes(content[start : start + tensor.nbytes], tensor)
+    # onnx.save packs tensors without padding, so floats may follow an odd number of bytes.
+    return realigned(view) if start % max(tensor.dtype.bitwidth // 8, 1) else view

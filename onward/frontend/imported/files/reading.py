@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from onward.errors import ModelError
 from onward.frontend.imported.files.external import map_external_data
 from onward.frontend.imported.files.protos import model_of
+from onward.frontend.imported.files.tensors import detached, realigned, replace_payloads
 from onward.frontend.imported.files.torch_names import rename_clashing_results
 from onward.frontend.imported.files.validation import MAX_NESTING, check_graph, check_proto
 
@@ -19,13 +20,14 @@ __all__ = ["Source", "read_model"]
 # A path, an onnx.ModelProto or an onnx_graphsurgeon.Graph; the last is not a dependency.
 Source = str | os.PathLike[str] | onnx.ModelProto | Any
 
-# A run's folder holds these, and stands for its model.
+# The contents of a run's folder. Loading such a folder loads its model.
 MODEL_FILE, METRICS_FILE, CHECKPOINT_FOLDER = "model.onnx", "metrics.jsonl", "checkpoint"
 
 _MAX_PROTO_BYTES = (1 << 31) - 1
 _FETCH_AGAIN = "Fetch or export it again."
 _CONVERT = "Convert it to ONNX first."
-_FOREIGN = (
+# The offset and the magic bytes of each, what it is, and what to do.
+_OTHER_FORMATS = (
     (0, b"version https://git-lfs", "a Git LFS pointer", "Run `git lfs pull` to fetch the real file."),
     (0, b"PK\x03\x04", "a zip archive, such as a PyTorch or Keras checkpoint", "Unpack or convert it first."),
     (0, b"\x1f\x8b", "a gzip archive", "Unpack it first."),
@@ -40,7 +42,10 @@ _FOREIGN = (
 
 
 def read_model(source: Source) -> onnx_ir.Model:
-    """The model, checked, with its nodes in order and its external data mapped. `source` is not changed."""
+    """The model, checked and with its nodes in order. `source` is not changed.
+
+    Each tensor is held once, as a read-only array: mapped if it is external data, and otherwise in memory.
+    """
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     if path is not None and any(os.path.exists(path / name) for name in (METRICS_FILE, CHECKPOINT_FOLDER)):  # noqa: PTH110
         path /= MODEL_FILE
@@ -51,8 +56,11 @@ def read_model(source: Source) -> onnx_ir.Model:
         rename_clashing_results(proto)
         model = model_of(proto)
         check_graph(model)
+        replace_payloads(model, detached)
     except (ValueError, onnx_ir.serde.SerdeError) as error:
         raise ModelError(f"{label} cannot be read: {_root_cause(error)}") from None
+    del proto  # freed before the tensors are copied again, so that at most two copies of one exist
+    replace_payloads(model, realigned)
     map_external_data(model, path)
     return model
 
@@ -96,7 +104,7 @@ def _content(path: Path) -> bytes:
                 f"{path} is over 2 GB, which no ONNX file is. If it holds external data, give the .onnx file."
             )
         with path.open("rb") as file:
-            # A bounded read reserves its whole bound, so only a pipe or a device gets one.
+            # read(n) allocates n bytes at once, so the limit is only for pipes and devices.
             return file.read(None if path.is_file() else _MAX_PROTO_BYTES)
     except FileNotFoundError:
         raise ModelError(f"{path} does not exist. Check the path.") from None
@@ -107,7 +115,7 @@ def _content(path: Path) -> bytes:
 def _diagnosis(content: bytes) -> str:
     if not content:
         return f"is empty. {_FETCH_AGAIN}"
-    for offset, magic, what, advice in _FOREIGN:
+    for offset, magic, what, advice in _OTHER_FORMATS:
         if content.startswith(magic, offset):
             return f"is not an ONNX model but {what}. {advice}"
     if content.startswith(b"\x08"):  # the tag of ir_version, the first field of a model

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir
 
 from onward.frontend.imported.analysis.structure import tensor_names
-from onward.frontend.imported.files.tensors import clone
+from onward.frontend.imported.files.tensors import aligned, clone
 from onward.frontend.trace import unused_name
 from onward.ir import Array
 
@@ -24,7 +24,7 @@ class Editor:
 
     def weight(self, name: str, array: Array) -> onnx_ir.Value:
         """It joins the graph in `finish`, when the name may have become free."""
-        tensor = onnx_ir.Tensor(np.array(array, order="C"), name=name)
+        tensor = onnx_ir.Tensor(aligned(array), name=name)
         value = onnx_ir.Value(
             name=name, type=onnx_ir.TensorType(tensor.dtype), shape=tensor.shape.copy(), const_value=tensor
         )
