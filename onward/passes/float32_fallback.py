@@ -4,10 +4,11 @@ from collections.abc import Collection, Hashable, Sequence
 from functools import partial
 
 from onward.errors import UnsupportedError
-from onward.ir import Graph, Node, TensorType, Value, emit, placeholder, replay, to_proto
+from onward.ir import Graph, Node, Value, placeholder, replay, to_proto
 from onward.ir.ort import open_session, plain_options
 from onward.ir.schema import split_domain
 from onward.ir.types import BFLOAT16, FLOAT32, FLOAT64, DType
+from onward.passes.precision import computed_in
 
 # ORT itself falls back to float32 for float16.
 _SPARSELY_COVERED = (FLOAT64, BFLOAT16)
@@ -24,16 +25,11 @@ def fall_back_to_float32(graph: Graph, dtypes: Collection[DType] = _SPARSELY_COV
 def _through_float32(
     dtypes: Collection[DType], node: Node, inputs: list[Value | None]
 ) -> Sequence[Value] | None:
-    def covered(value: Value) -> TensorType:
-        return TensorType(FLOAT32, value.shape) if value.dtype in dtypes else value.type
-
     if "captured" in node.attrs or all(x.dtype not in dtypes for x in node.operands):
         return None
     if split_domain(node.op)[0] or _has_kernel(node):
         return None
-    operands = [None if x is None else x.astype(covered(x).dtype) for x in inputs]
-    outputs = emit(node.op, operands, node.attrs, types=[covered(y) for y in node.outputs])
-    return [new.astype(old.dtype) for new, old in zip(outputs, node.outputs, strict=True)]
+    return computed_in(FLOAT32, dtypes, node, inputs)
 
 
 def _has_kernel(node: Node) -> bool:

@@ -102,12 +102,12 @@ class _Mixer:
         if node.op == "Cast":
             return [_narrowest(operands[0]).astype(node.outputs[0].dtype)]
         if node.op in LOW_PRECISION_OPS:
-            return _computed_in(self.low, FLOAT32, node, inputs)
+            return computed_in(self.low, [FLOAT32], node, inputs)
         if node.op not in FOLLOWING_OPS or not any(map(self._is_low, operands)):
             return None
         if node.op in _BATCH_NORMS:
             return self._batch_norm(node, [_narrowest(x) for x in inputs if x is not None])
-        return _computed_in(self.low, FLOAT32, node, inputs) if self._follows(node, operands) else None
+        return computed_in(self.low, [FLOAT32], node, inputs) if self._follows(node, operands) else None
 
     def _is_low(self, x: Value) -> bool:
         return _narrowest(x).dtype == self.low
@@ -158,10 +158,10 @@ def _narrowest(x: Value) -> Value:
     return x
 
 
-def _computed_in(new: DType, old: DType, node: Node, inputs: list[Value | None]) -> list[Value]:
-    """The node with `new` in place of `old` inside, and its own dtypes outside."""
-    operands = [_narrowest(x).astype(new) if x is not None and x.dtype == old else x for x in inputs]
-    types = [TensorType(new, y.shape) if y.dtype == old else y.type for y in node.outputs]
+def computed_in(new: DType, old: Container[DType], node: Node, inputs: list[Value | None]) -> list[Value]:
+    """Computes the node in `new` wherever it has one of the `old` dtypes, and casts the results back."""
+    operands = [_narrowest(x).astype(new) if x is not None and x.dtype in old else x for x in inputs]
+    types = [TensorType(new, y.shape) if y.dtype in old else y.type for y in node.outputs]
     outputs = emit(node.op, operands, node.attrs, types=types)
     return [result.astype(y.dtype) for result, y in zip(outputs, node.outputs, strict=True)]
 
@@ -173,6 +173,6 @@ def widen_without_kernel(graph: Graph, bfloat16_kernels: Container[str]) -> Grap
         runs = node.op in bfloat16_kernels or "captured" in node.attrs
         if runs or all(x.dtype != BFLOAT16 for x in node.operands):
             return None
-        return _computed_in(FLOAT32, BFLOAT16, node, inputs)
+        return computed_in(FLOAT32, [BFLOAT16], node, inputs)
 
     return graph.rewrite(widen).map_bodies(partial(widen_without_kernel, bfloat16_kernels=bfloat16_kernels))

@@ -2,18 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from onward.backends.backend import Backend, Downgrade
 from onward.backends.cpu.bfloat16 import find_fault, uses_bfloat16
 from onward.backends.cpu.compiler import NativeProgram, find_machine, load_library
-from onward.backends.cpu.loops import fuse_loops
+from onward.backends.cpu.loops import LOOP_LIMITS, render_kernel
 from onward.backends.cpu.lowerings import lower_concats, lower_matmuls, lowering
+from onward.backends.cpu.lowerings.attention import ATTENTION_LIMITS
 from onward.backends.cpu.machine import Machine
 from onward.backends.portable import PORTABLE, Portable
 from onward.ir import DType, Graph, Node, Value
 from onward.ir.types import BFLOAT16, FLOAT32
 from onward.passes import dumped
 from onward.passes.fusion.attention import fuse_attention
+from onward.passes.fusion.loops import fuse_loops
 from onward.passes.lowering import Outputs
 from onward.runtime import Program, Stage, Variable
 from onward.runtime.cores import allowed_cores
@@ -45,13 +48,15 @@ class Native(Portable):
 
     def fuse_forward(self, graph: Graph, precision: DType = FLOAT32) -> Graph:
         """The attention kernel is float32. In bfloat16, oneDNN takes the matmuls one by one."""
-        return fuse_attention(graph) if precision == FLOAT32 else graph
+        return fuse_attention(graph, ATTENTION_LIMITS) if precision == FLOAT32 else graph
 
     def lower_to_libraries(self, graph: Graph) -> Graph:
         return dumped("lower_matmuls", lower_concats(lower_matmuls(graph, self.machine), self.machine))
 
     def fuse_loops(self, graph: Graph) -> Graph:
-        return dumped("fuse_loops", fuse_loops(graph, self.machine))
+        return dumped(
+            "fuse_loops", fuse_loops(graph, LOOP_LIMITS, partial(render_kernel, machine=self.machine))
+        )
 
     def program(self, stages: Sequence[Stage], state: Mapping[str, Variable], threads: int) -> Program:
         if self.machine.bfloat16 and (fault := find_fault(stages, self.machine)):

@@ -1,4 +1,4 @@
-"""What the passes of the native target hand to its runtime: kernels, as C source in a node's attribute."""
+"""The op that calls a generated kernel. The kernel's source is an attribute of the node."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,15 +12,15 @@ KERNEL = "native.Kernel"
 
 @dataclass(frozen=True)
 class Kernel:
-    """A C file against `backends/cpu/c/kernel.h`. It holds shapes and numbers, never a model's text."""
+    """Source code in the backend's language. It holds shapes and numbers, never text from a model."""
 
     name: str  # for profiles
     source: str = field(repr=False)
     # Pairs of an input and an output that may share their memory.
     in_place: frozenset[tuple[int, int]] = frozenset()
     scratch: int = 0  # in bytes
-    onednn: bool = False
-    exact: bool = False  # every operation rounds, so no product is fused with a sum
+    onednn: bool = False  # whether it is linked against oneDNN
+    exact: bool = False  # whether every operation must round, which rules out fused multiply-adds
 
 
 def call_kernel(kernel: Kernel, inputs: Sequence[Value], types: Sequence[TensorType]) -> tuple[Value, ...]:

@@ -1,143 +1,162 @@
-"""Finds attention among a graph's standard ops, as exporters write it. Runs before autodiff."""
+"""Finds attention among a graph's standard ops, and replaces it with the flash attention op."""
 
 import math
 from collections.abc import Container
 from dataclasses import dataclass
 
-from onward.backends.cpu.lowerings.arguments import MOST_ELEMENTS
-from onward.backends.cpu.lowerings.matmul.views import is_moderate
-from onward.ir import Graph, Node, Shape, Value, constant, op, scalar_of
+from onward.ir import DType, Graph, Node, Shape, Value, constant, op, scalar_of
 from onward.ir.ops.flash_attention import attention
-from onward.ir.types import FLOAT32
+from onward.passes.fusion.gemm import is_moderate
+from onward.passes.patterns import AnyOf, Op, Scalar
 
-# With fewer, the scores stay in the cache anyway, and to keep them is faster than to compute them again.
-_LEAST_KEYS = 256
-_LEAST_QUERIES = 32
-# One head's keys and values must fit the scratch memory.
-_MOST_KEYS = 1 << 20
-_WIDEST_HEAD = 256
+_SCALED = Op(("Mul", "Div"), "x", Scalar("factor", is_moderate))
+# The attention weights. Exporters set the NaN rows of fully masked queries to zero with a Where.
+_WEIGHTS = AnyOf(
+    Op("Softmax", name="softmax", single_use=True),
+    Op(
+        "Where",
+        Op("IsNaN", "softmax", single_use=True),
+        Scalar(where=lambda number: number == 0),
+        Op("Softmax", name="softmax"),
+        single_use=True,
+    ),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionLimits:
+    """The cases that a backend's attention kernel can take, and for which it is faster than separate ops."""
+
+    dtypes: Container[DType]
+    min_queries: int
+    min_keys: int
+    max_keys: int
+    max_head_size: int
+    max_elements: int  # of the mask, the result and each operand
 
 
 @dataclass(frozen=True)
-class _Match:
-    product: Node  # of the queries and the keys
+class _Attention:
+    matmul: Node  # of the queries and the keys
     batch: Shape  # the axes against which the mask broadcasts
     scale: float
     masking: Node | None  # an Add or a Where
-    scores_at: int  # among its inputs
-    mends: bool
+    scores_at: int  # the position of the scores among the inputs of `masking`
+    zero_nan_rows: bool
 
 
-def fuse_attention(graph: Graph) -> Graph:
-    """Before: prepared. After: long attention whose scores and weights nothing else reads is one op."""
-    if not any(node.op == "Softmax" and max(node.outputs[0].shape) >= _LEAST_KEYS for node in graph.nodes):
+def fuse_attention(graph: Graph, limits: AttentionLimits) -> Graph:
+    """Runs before autodiff. Attention is fused only if nothing else reads its scores or its weights."""
+    if not any(
+        node.op == "Softmax" and max(node.outputs[0].shape) >= limits.min_keys for node in graph.nodes
+    ):
         return graph
-    finder, new = _Finder(graph), dict[Value, Value]()
+    finder, new = _Finder(graph, limits), dict[Value, Value]()
 
     def fuse(node: Node, inputs: list[Value | None]) -> Value | None:
-        new.update(
-            {old: x for old, x in zip(node.inputs, inputs, strict=True) if old is not None and x is not None}
-        )
-        match = finder.match(node)
-        return None if match is None else _fused(match, node, new)
+        new.update(zip(node.operands, [x for x in inputs if x is not None], strict=True))
+        found = finder.find(node)
+        return None if found is None else _fused(found, node, new)
 
     return graph.rewrite(fuse)
 
 
-def _fused(match: _Match, last: Node, new: dict[Value, Value]) -> Value:
-    (q, of_q), (k, of_k) = (_unscaled(new[x]) for x in match.product.operands)
-    operands = (q, match.product), (k.mT, match.product), (new[last.operands[1]], last)
+def _fused(found: _Attention, last: Node, new: dict[Value, Value]) -> Value:
+    (q, q_scale), (k, k_scale) = (_unscaled(new[x]) for x in found.matmul.operands)
+    operands = (q, found.matmul), (k.mT, found.matmul), (new[last.operands[1]], last)
     q, k, v = (
-        x.expand((*node.outputs[0].shape[:-2], *x.shape[-2:])).reshape((*match.batch, *x.shape[-2:]))
+        x.expand((*node.outputs[0].shape[:-2], *x.shape[-2:])).reshape((*found.batch, *x.shape[-2:]))
         for x, node in operands
     )
     mask = None
-    if masking := match.masking:
+    if masking := found.masking:
         parts = [new[x] for x in masking.operands]
-        parts[match.scores_at] = constant(0, FLOAT32)
-        mask = op.Where(*parts) if masking.op == "Where" else parts[1 - match.scores_at]
-    result = attention(q, k, v, mask, match.scale * of_q * of_k, mends=match.mends)
+        parts[found.scores_at] = constant(0, q.dtype)
+        mask = op.Where(*parts) if masking.op == "Where" else parts[1 - found.scores_at]
+    result = attention(q, k, v, mask, found.scale * q_scale * k_scale, mends=found.zero_nan_rows)
     return result.reshape(last.outputs[0].shape)
 
 
-def _unscaled(x: Value) -> tuple[Value, float]:
-    """`x` without a constant factor, and that factor."""
-    if (node := x.made_by("Mul", "Div")) is None:
-        return x, 1.0
-    for inner, other in (node.operands, node.operands[::-1]) if node.op == "Mul" else (node.operands,):
-        if (factor := scalar_of(other)) and inner.shape == x.shape and is_moderate(factor):
-            return inner, factor if node.op == "Mul" else 1 / factor
-    return x, 1.0
+def _unscaled(y: Value) -> tuple[Value, float]:
+    """Splits `y` into a tensor and a constant factor."""
+    if (found := _SCALED.match(y)) and found["x"].shape == y.shape:
+        return found["x"], found.scalar("factor") if y.made_by("Mul") else 1 / found.scalar("factor")
+    return y, 1.0
 
 
 class _Finder:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._may_train = _reached_by_floats(graph)
+    def __init__(self, graph: Graph, limits: AttentionLimits) -> None:
+        self._graph, self._limits = graph, limits
+        self._may_need_gradient = _depending_on_float_inputs(graph)
 
-    def match(self, last: Node) -> _Match | None:
-        """`last` would be the product of the weights and the values."""
-        if last.op != "MatMul" or not _is_long(last, last.operands[0]):
+    def find(self, last: Node) -> _Attention | None:
+        """The attention that ends in `last`, which is then the matmul of the weights and the values."""
+        if last.op != "MatMul" or not self._is_within_limits(last, last.operands[0]):
             return None
         if last.outputs[0].shape[:-1] != last.operands[0].shape[:-1]:  # several values share the weights
             return None
-        weights = self._unshaped(last.operands[0])
-        mended = self._before_mending(weights)
-        softmax = mended.made_by("Softmax") if mended is not None else self._only_read(weights, "Softmax")
-        if softmax is None or softmax.attrs["axis"] not in (-1, weights.ndim - 1):
+        weights = self._before_reshape(last.operands[0])
+        if not (found := _WEIGHTS.match(weights, self._graph)):
             return None
-        masked = self._unshaped(softmax.operands[0])
-        masking = self._only_read(masked, "Add", "Where")
-        for at, scores in self._unmasked(masking) if masking else [(0, masked)]:
-            product, scale = self._scaled_product(scores)
-            if product and _is_long(product, product.outputs[0]):
-                return _Match(product, masked.shape[:-2], scale, masking, at, mended is not None)
+        softmax, zero_nan_rows = found.node("softmax"), found["softmax"] is not weights
+        if self._graph.uses(found["softmax"]) != 1 + zero_nan_rows or found["softmax"].shape != weights.shape:
+            return None
+        if softmax.attrs["axis"] not in (-1, weights.ndim - 1):
+            return None
+        masked = self._before_reshape(softmax.operands[0])
+        masking = self._single_use(masked, "Add", "Where")
+        for at, scores in self._possible_scores(masking) if masking else [(0, masked)]:
+            matmul, scale = self._scaled_matmul(scores)
+            if matmul and self._is_within_limits(matmul, matmul.outputs[0]):
+                return _Attention(matmul, masked.shape[:-2], scale, masking, at, zero_nan_rows)
         return None
 
-    def _only_read(self, x: Value, *ops: str) -> Node | None:
+    def _single_use(self, x: Value, *ops: str) -> Node | None:
         return x.made_by(*ops) if self._graph.uses(x) == 1 else None
 
-    def _unshaped(self, x: Value) -> Value:
-        """From before its batch axes were regrouped."""
-        node = self._only_read(x, "Reshape")
+    def _before_reshape(self, x: Value) -> Value:
+        """Looks through a Reshape that only regroups the batch axes."""
+        node = self._single_use(x, "Reshape")
         return node.operands[0] if node and node.operands[0].shape[-2:] == x.shape[-2:] else x
 
-    def _before_mending(self, x: Value) -> Value | None:
-        if (node := self._only_read(x, "Where")) is None:
-            return None
-        condition, zero, weights = node.operands
-        test = self._only_read(condition, "IsNaN")
-        alone = self._graph.uses(weights) == 2 and weights.shape == x.shape
-        return weights if test and test.operands[0] is weights and scalar_of(zero) == 0 and alone else None
+    def _possible_scores(self, masking: Node) -> list[tuple[int, Value]]:
+        """The inputs of `masking` that may be the scores, with their positions.
 
-    def _unmasked(self, masking: Node) -> list[tuple[int, Value]]:
-        """The inputs that may be the scores. A finite filling is no sum: it stops a gradient."""
+        A Where must fill with -inf. A finite fill stops the gradient, which an additive mask would not.
+        """
         operands, first, keys = masking.operands, int(masking.op == "Where"), masking.outputs[0].shape[-1]
         return [
             (at, operands[at])
             for at, other in ((first, operands[first + 1]), (first + 1, operands[first]))
             if operands[at].shape == masking.outputs[0].shape
-            and (scalar_of(other) == -math.inf if first else other not in self._may_train)
-            and math.prod((operands[0] if first else other).shape[:-1]) * keys < MOST_ELEMENTS
+            and (scalar_of(other) == -math.inf if first else other not in self._may_need_gradient)
+            and math.prod((operands[0] if first else other).shape[:-1]) * keys <= self._limits.max_elements
         ]
 
-    def _scaled_product(self, scores: Value) -> tuple[Node | None, float]:
-        scores = self._unshaped(scores)
+    def _scaled_matmul(self, scores: Value) -> tuple[Node | None, float]:
+        scores = self._before_reshape(scores)
         inner, scale = _unscaled(scores) if self._graph.uses(scores) == 1 else (scores, 1.0)
-        return self._only_read(self._unshaped(inner), "MatMul"), scale
+        return self._single_use(self._before_reshape(inner), "MatMul"), scale
+
+    def _is_within_limits(self, matmul: Node, scores: Value) -> bool:
+        """`scores` is the matmul's tensor of [queries, keys]: its result or its left operand."""
+        limits, y, tensors = self._limits, matmul.outputs[0], (*matmul.operands, *matmul.outputs)
+        if (
+            scores.dtype not in limits.dtypes
+            or scores.static
+            or any(x.ndim < 2 or min(x.shape) < 1 for x in tensors)
+        ):
+            return False
+        heads, (queries, keys) = math.prod(y.shape[:-2]), scores.shape[-2:]
+        return (
+            all(heads * math.prod(x.shape[-2:]) <= limits.max_elements for x in tensors if x is not scores)
+            and (matmul.operands[0] if scores is y else y).shape[-1] <= limits.max_head_size
+            and limits.min_queries <= queries
+            and limits.min_keys <= keys <= limits.max_keys
+        )
 
 
-def _is_long(product: Node, scores: Value) -> bool:
-    tensors = *product.operands, *product.outputs
-    if scores.dtype != FLOAT32 or scores.static or any(x.ndim < 2 or min(x.shape) < 1 for x in tensors):
-        return False
-    heads, (queries, keys) = math.prod(product.outputs[0].shape[:-2]), scores.shape[-2:]
-    fits = all(heads * math.prod(x.shape[-2:]) < MOST_ELEMENTS for x in tensors if x is not scores)
-    size = product.operands[0].shape[-1] if scores is product.outputs[0] else product.outputs[0].shape[-1]
-    return fits and size <= _WIDEST_HEAD and queries >= _LEAST_QUERIES and _LEAST_KEYS <= keys <= _MOST_KEYS
-
-
-def _reached_by_floats(graph: Graph) -> Container[Value]:
+def _depending_on_float_inputs(graph: Graph) -> Container[Value]:
     reached = {x for x in graph.inputs.values() if x.is_float}
     for node in graph.nodes:
         if not reached.isdisjoint(node.operands):

@@ -4,6 +4,10 @@ from typing import NamedTuple
 
 from onward.ir import Graph, Node, Value, replay, scope
 from onward.ir.ops.normalization import BATCH_NORM, training_batch_norm
+from onward.passes.patterns import AnyOf, Op
+
+_NORM = Op(BATCH_NORM, "_", "_", "_", name="y", single_use=True)  # with three operands, so no residual yet
+_NORM_THEN_RELU = Op("Relu", AnyOf(_NORM, Op("Add", _NORM, "residual", single_use=True)))
 
 
 class _Tail(NamedTuple):
@@ -14,18 +18,18 @@ class _Tail(NamedTuple):
 
 
 def fuse_batch_norms(graph: Graph) -> Graph:
-    """After: no ReLU is the only reader of a training BatchNorm, be it directly or through an Add."""
+    """Afterwards, no ReLU is the only reader of a training BatchNorm, directly or through an Add."""
     tails = dict(filter(None, (_match(graph, node) for node in graph.nodes if node.op == "Relu")))
     if not tails:
         return graph
-    turns = _turns(graph, tails)
+    positions = _positions(graph, tails)
     new: dict[Value, Value] = {}
-    for node in sorted(graph.nodes, key=turns.__getitem__):
+    for node in sorted(graph.nodes, key=positions.__getitem__):
         if node.outputs[0] in new:  # a ReLU that was fused
             continue
         with scope(node.scope):
             tail = tails.get(node)
-            if tail and (tail.residual is None or turns.get(tail.residual.node, -1) < turns[node]):
+            if tail and (tail.residual is None or positions.get(tail.residual.node, -1) < positions[node]):
                 x, scale, bias = (new.get(value, value) for value in node.operands)
                 residual = None if tail.residual is None else new.get(tail.residual, tail.residual)
                 outputs = training_batch_norm(x, scale, bias, residual, **{**node.attrs, "relu": True})
@@ -36,24 +40,19 @@ def fuse_batch_norms(graph: Graph) -> Graph:
     return Graph(graph.inputs, {name: new.get(value, value) for name, value in graph.outputs.items()})
 
 
-def _match(graph: Graph, relu: Node) -> tuple[Node, _Tail] | None:
-    (x,) = relu.operands
-    options: list[tuple[Value, Value | None]] = [(x, None)]
-    if (add := x.made_by("Add")) and graph.uses(x) == 1:
-        a, b = add.operands
-        options = [(a, b), (b, a)] if a.type == b.type else []
-    for y, residual in options:
-        norm = y.made_by(BATCH_NORM)
-        plain = norm and len(norm.inputs) == 3 and not norm.attrs["relu"]
-        if norm and plain and y is norm.outputs[0] and graph.uses(y) == 1:
-            return norm, _Tail(residual, relu)
+def _match(graph: Graph, node: Node) -> tuple[Node, _Tail] | None:
+    for found in _NORM_THEN_RELU.matches(node.outputs[0], graph):
+        norm, residual = found.node("y"), found.get("residual")
+        is_plain = found["y"] is norm.outputs[0] and not norm.attrs["relu"]
+        if is_plain and (residual is None or residual.type == found["y"].type):
+            return norm, _Tail(residual, node)
     return None
 
 
-def _turns(graph: Graph, tails: dict[Node, _Tail]) -> dict[Node | None, int]:
-    """A fused op waits for its residual: it runs where its ReLU did, and its statistics' readers wait too."""
-    turns: dict[Node | None, int] = {}
+def _positions(graph: Graph, tails: dict[Node, _Tail]) -> dict[Node | None, int]:
+    """A sort key for the new order. A fused op moves down to its ReLU, and so do its statistics' readers."""
+    positions: dict[Node | None, int] = {}
     for node in graph.nodes:
         own = tails[node].relu.serial if node in tails else node.serial
-        turns[node] = max([own, *(turns.get(operand.node, -1) for operand in node.operands)])
-    return turns
+        positions[node] = max([own, *(positions.get(operand.node, -1) for operand in node.operands)])
+    return positions

@@ -1,4 +1,4 @@
-"""Lets matrix products do the transposing, scaling and adding around them."""
+"""Folds the transposes, constant factors and additions around a matmul into it."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,12 +6,15 @@ from functools import partial
 from onward.ir import Graph, Node, Value, emit, op, scalar_of
 from onward.ir.types import FLOAT32, DType, TensorType
 from onward.passes.layout import moves_data, peel
+from onward.passes.patterns import AnyOf, Op, Scalar
 
 _FUSED = "com.microsoft.FusedMatMul"
+_TIMES_SCALAR = Op("Mul", "x", Scalar("factor", lambda factor: factor != 0))
+_SCALED = AnyOf(_TIMES_SCALAR, Op("Reshape", _TIMES_SCALAR, "_"))
 
 
 def fuse_gemms(graph: Graph, has_fused_matmul: Callable[[DType], bool], *, fuses_loops: bool) -> Graph:
-    """After: two-dimensional products are Gemm, and transposes that move no data are reshapes."""
+    """Afterwards, 2-D matmuls are Gemm nodes, and transposes that move no data are reshapes."""
 
     def fuse(node: Node, inputs: list[Value | None]) -> Value | Sequence[Value] | None:
         operands = [x for x in inputs if x is not None]
@@ -27,10 +30,10 @@ def fuse_gemms(graph: Graph, has_fused_matmul: Callable[[DType], bool], *, fuses
         if node.op in ("Add", "Mul"):
             absorb = _add if node.op == "Add" else _scale
             for old, new, other in zip(node.operands, operands, reversed(operands), strict=True):
-                alone = graph.uses(old) == 1 and new.type == node.outputs[0].type
-                # A native loop adds a whole tensor on its way, where a product would make a pass for it.
-                alone &= not (fuses_loops and other.size == new.size)
-                if alone and new.node is not None and (fused := absorb(new.node, other)) is not None:
+                foldable = graph.uses(old) == 1 and new.type == node.outputs[0].type
+                # A fused loop adds a full-size tensor for free, while a matmul needs an extra pass for it.
+                foldable &= not (fuses_loops and other.size == new.size)
+                if foldable and new.node is not None and (fused := absorb(new.node, other)) is not None:
                     return fused
         return None
 
@@ -39,7 +42,7 @@ def fuse_gemms(graph: Graph, has_fused_matmul: Callable[[DType], bool], *, fuses
     )
 
 
-def _operand(x: Value) -> tuple[Value, int]:
+def _untransposed(x: Value) -> tuple[Value, int]:
     """`x` without a transpose that swaps its last two axes, and whether it had one."""
     base, layout = peel(x)
     if x.ndim > 1 and layout == (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2) and not x.static:
@@ -47,15 +50,16 @@ def _operand(x: Value) -> tuple[Value, int]:
     return x, 0
 
 
-def _unscaled(x: Value) -> tuple[Value, float]:
-    """`x` without a constant factor, and that factor."""
-    viewed = x.made_by("Reshape")
-    scaled = (viewed.operands[0] if viewed else x).made_by("Mul")
-    if scaled and x.dtype == FLOAT32:
-        for inner, other in (scaled.operands, scaled.operands[::-1]):
-            if inner.size == x.size and (factor := scalar_of(other)):
-                return inner.reshape(x.shape), factor
-    return x, 1.0
+def is_moderate(factor: float) -> bool:
+    """Whether a factor may be applied after a sum. With an extreme one, the sum could overflow."""
+    return 2**-10 <= abs(factor) <= 2**10
+
+
+def _unscaled(y: Value) -> tuple[Value, float]:
+    """Splits `y` into a tensor and a constant factor."""
+    if y.dtype == FLOAT32 and (found := _SCALED.match(y)):
+        return found["x"].reshape(y.shape), found.scalar("factor")
+    return y, 1.0
 
 
 def _gemm(
@@ -68,7 +72,7 @@ def _gemm(
     transB: int = 0,
     beta: float = 1,
 ) -> Value:
-    (a, flip_a), (b, flip_b) = _operand(a), _operand(b)
+    (a, flip_a), (b, flip_b) = _untransposed(a), _untransposed(b)
     (a, scale_a), (b, scale_b) = _unscaled(a), _unscaled(b)
     alpha *= scale_a * scale_b
     return op.Gemm(a, b, c, alpha=alpha, beta=float(beta), transA=transA ^ flip_a, transB=transB ^ flip_b)
@@ -79,7 +83,7 @@ def _matmul(
 ) -> Value | None:
     if a.ndim == b.ndim == 2:
         return _gemm(a, b)
-    (left, flip_a), (right, flip_b) = _operand(a), _operand(b)
+    (left, flip_a), (right, flip_b) = _untransposed(a), _untransposed(b)
     if b.ndim == 2 and a.ndim > 2 and not flip_a:
         return _gemm(a.reshape((a.size // a.shape[-1], a.shape[-1])), b).reshape(result.shape)
     if not has_fused_matmul(a.dtype) or min(a.ndim, b.ndim) < 2:
@@ -87,16 +91,16 @@ def _matmul(
     return emit(_FUSED, [left, right], {"transA": flip_a, "transB": flip_b, "alpha": 1.0}, types=[result])[0]
 
 
-def _scale(product: Node, other: Value) -> Value | None:
+def _scale(matmul: Node, other: Value) -> Value | None:
     factor = scalar_of(other)
-    if product.op not in ("Gemm", _FUSED) or not factor or other.dtype != FLOAT32:
+    if matmul.op not in ("Gemm", _FUSED) or not factor or other.dtype != FLOAT32:
         return None
-    attrs = {name: v * factor if name in ("alpha", "beta") else v for name, v in product.attrs.items()}
-    return emit(product.op, product.inputs, attrs, types=[product.outputs[0].type])[0]
+    attrs = {name: v * factor if name in ("alpha", "beta") else v for name, v in matmul.attrs.items()}
+    return emit(matmul.op, matmul.inputs, attrs, types=[matmul.outputs[0].type])[0]
 
 
-def _add(product: Node, other: Value) -> Value | None:
-    if product.op != "Gemm" or len(product.inputs) > 2:
+def _add(matmul: Node, other: Value) -> Value | None:
+    if matmul.op != "Gemm" or len(matmul.inputs) > 2:
         return None
     other, beta = _unscaled(other)
-    return op.Gemm(*product.inputs, other, **{**product.attrs, "beta": beta})
+    return op.Gemm(*matmul.inputs, other, **{**matmul.attrs, "beta": beta})

@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -65,7 +66,7 @@ def standard_ops(graph):
 def run(graph, arrays, threads=1):
     """Outputs called `next.<name>` are written in place."""
     if ALONE in os.environ and any(map(kernel_of, graph.nodes)):
-        return _run_alone(graph, arrays, threads)
+        return run_by_node(graph, arrays, partial(_call, threads=threads))
     program = NativeProgram(
         [Segment(graph)], {name: Variable.holding(a) for name, a in arrays.items()}, threads
     )
@@ -101,13 +102,13 @@ def assert_agrees(graph, arrays, machine, tolerance=1e-5):
     return native
 
 
-def _run_alone(graph, arrays, threads):
-    """Node by node, each tensor in an allocation of exactly its size."""
+def run_by_node(graph, arrays, call):
+    """Gives each tensor an allocation of exactly its size. `call(kernel, inputs, outputs)` runs a kernel."""
     known = {value: arrays[name] for name, value in graph.inputs.items()}
     for node in graph.nodes:
         operands = [None if x is None else np.array(known.get(x, x.array), order="C") for x in node.inputs]
         if kernel := kernel_of(node):
-            results = _call(kernel, operands, [np.empty(y.shape, y.dtype) for y in node.outputs], threads)
+            results = call(kernel, operands, [np.empty(y.shape, y.dtype) for y in node.outputs])
         else:
             inputs = {f"x{i}": ir.placeholder(x.type) for i, x in enumerate(node.inputs) if x is not None}
             outputs = ir.replay(node, [inputs.get(f"x{i}") for i in range(len(operands))])

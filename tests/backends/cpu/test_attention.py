@@ -8,6 +8,7 @@ import torch
 import onward
 from onward import ir, nn, passes
 from onward.backends import PORTABLE
+from onward.backends.cpu.lowerings.attention import ATTENTION_LIMITS
 from onward.ir import op
 from onward.ir.ops.attention import attend, band_mask, merge_heads, split_heads
 from onward.ir.ops.flash_attention import ATTENTION
@@ -27,14 +28,16 @@ def with_gradients(forward, trained):
 
 
 def count_fused(function, arrays):
-    fused = fuse_attention(passes.prepare(graph_for(function, arrays)))
+    fused = fuse_attention(passes.prepare(graph_for(function, arrays)), ATTENTION_LIMITS)
     return sum(node.op == ATTENTION for node in fused.nodes)
 
 
 def assert_fuses(function, arrays, machine=MACHINES[0], trained=3):
     """The kernels agree with the op's expansion, and that with the graph as it was written."""
     forward = passes.prepare(graph_for(function, arrays))
-    plain, fused = (with_gradients(graph, trained) for graph in (forward, fuse_attention(forward)))
+    plain, fused = (
+        with_gradients(graph, trained) for graph in (forward, fuse_attention(forward, ATTENTION_LIMITS))
+    )
     assert kernel_names(assert_agrees(fused, arrays, machine)).count("attention") == 2
     expected, found = (run(PORTABLE.finish(graph), arrays) for graph in (plain, fused))
     for name, wanted in expected.items():
@@ -52,7 +55,7 @@ def softmax(x):
     return op.Softmax(x, axis=-1)
 
 
-def mended(weights):
+def nan_rows_zeroed(weights):
     return op.Where(op.IsNaN(weights), 0, weights)
 
 
@@ -118,14 +121,15 @@ def test_a_query_that_may_look_nowhere(filling):
     rng = np.random.default_rng(0)
     arrays = operands(rng) | {"allowed": np.arange(KEYS) < rng.integers(0, 3, (2, 1, 40, 1)) * 50}
     assert_fuses(
-        lambda q, k, v, allowed: mended(softmax(q @ k.mT + op.Where(allowed, 0.0, filling))) @ v, arrays
+        lambda q, k, v, allowed: nan_rows_zeroed(softmax(q @ k.mT + op.Where(allowed, 0.0, filling))) @ v,
+        arrays,
     )
 
 
-def test_without_mending_such_a_query_gives_nan():
+def test_without_zeroing_such_a_query_gives_nan():
     arrays = operands(np.random.default_rng(0)) | {"allowed": np.arange(KEYS) < np.arange(40)[:, None]}
     graph = graph_for(lambda q, k, v, allowed: softmax(op.Where(allowed, q @ k.mT, -math.inf)) @ v, arrays)
-    (y,) = run(finished(fuse_attention(graph), MACHINES[0]), arrays).values()
+    (y,) = run(finished(fuse_attention(graph, ATTENTION_LIMITS), MACHINES[0]), arrays).values()
     assert np.isnan(y[:, :, 0]).all()
     assert np.isfinite(y[:, :, 1:]).all()
 

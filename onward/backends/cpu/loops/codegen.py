@@ -1,27 +1,57 @@
-"""The C function that runs one loop nest."""
+"""Renders a kernel of the loop IR as C, with GCC's vector extension and OpenMP."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from onward.backends.cpu.loops.formulas import STORAGE
+from onward.backends.cpu.loops.formulas import STORAGE, formula, literal
 from onward.backends.cpu.lowerings.templates import WORTH_THREADS
 from onward.backends.cpu.machine import Machine
 from onward.ir import Value
+from onward.ir.ops.kernel import Kernel
 from onward.passes.fusion.loops.access import Access, Run
-from onward.passes.fusion.loops.expressions import Expression, Load, Step, cost_of
-from onward.passes.fusion.loops.nests import Nest
+from onward.passes.fusion.loops.expressions import Constant, Expression, Load, Step, cost_of
+from onward.passes.fusion.loops.kernels import LoopKernel, Nest
 
-_START = {"sum": "0", "max": "-INF", "min": "INF"}
-_BLOCK = 1024  # columns of a long row that make one task
-_ROWS_PER_TOTAL, _MOST_PARTS = 64, 256
-# A running sum loses digits with each term. So a total across rows takes at most `_MOST_TERMS`, and one
-# along a long row is emptied into a double as often.
-_MOST_TERMS = 256
+_FILE = """\
+#include <omp.h>
+#define LANES {lanes}
+#include "functions.h"
+
+{functions}
+
+const char *run(const Call *call) {{
+    return {calls} ? "an index is out of range" : NULL;
+}}
+"""
+# For each reduction, its name in functions.h and its initial value.
+_NAME: Mapping[str | None, str] = {"Add": "sum", "Max": "max", "Min": "min"}
+_START: Mapping[str | None, str] = {"Add": "0", "Max": "-INF", "Min": "INF"}
+_BLOCK = 1024  # the columns of a long row that make one task
+_ROWS_PER_TOTAL, _MAX_PARTS = 64, 256
+# The rounding error of a running sum grows with each term. So a total across rows takes at most this many
+# terms, and a total along a long row is flushed into a double this often.
+_MAX_TERMS = 256
 _LONG_ROW = 512  # vectors
 
 
-class Scratch:
-    """Hands out a kernel's scratch memory, in whole cache lines."""
+def render_kernel(kernel: LoopKernel, machine: Machine) -> Kernel:
+    """Each nest becomes a function that returns nonzero if an index was out of range."""
+    scratch = _Scratch()
+    addresses = {y: scratch.take(y.nbytes) for y in kernel.temporaries}
+    addresses |= {x: f"call->in[{i}]" for i, x in enumerate(kernel.inputs)}
+    addresses |= {y: f"call->out[{i}]" for i, y in enumerate(kernel.outputs)}
+    bodies = [_Writer(nest, addresses, scratch, machine).lines() for nest in kernel.nests]
+    functions = [_block(f"static int nest{i}(const Call *call)", body) for i, body in enumerate(bodies)]
+    source = _FILE.format(
+        lanes=machine.lanes,
+        functions="\n\n".join(map("\n".join, functions)),
+        calls=" || ".join(f"nest{i}(call)" for i in range(len(functions))),
+    )
+    return Kernel(kernel.name, source, kernel.in_place, scratch.size, exact=True)
+
+
+class _Scratch:
+    """Allocates a kernel's scratch memory, in whole cache lines."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -29,18 +59,6 @@ class Scratch:
     def take(self, size: int) -> str:
         start, self.size = self.size, self.size + _whole_lines(size)
         return f"(char *)call->scratch + {start}"
-
-
-def nest_function(
-    name: str, nest: Nest, addresses: Mapping[Value, str], scratch: Scratch, machine: Machine
-) -> str:
-    """`int name(const Call *)`, which is nonzero if an index was out of range.
-
-    `addresses` has a C expression for each buffer in memory. Other results live no longer than their row.
-    """
-    return "\n".join(
-        _block(f"static int {name}(const Call *call)", _Writer(nest, addresses, scratch, machine).lines())
-    )
 
 
 def _whole_lines(size: int) -> int:
@@ -52,11 +70,11 @@ def _block(head: str, body: Sequence[str]) -> list[str]:
 
 
 class _Scope:
-    """Statements, with one variable for each distinct expression."""
+    """A block of C statements, with one variable for each distinct expression."""
 
     def __init__(self, prefix: str, lanes: int, load: Callable[["_Scope", Load], str]) -> None:
         self.lines: list[str] = []
-        self.lanes = lanes  # the live ones
+        self.lanes = lanes  # how many are in use
         self.results: dict[Value, str] = {}
         self._prefix, self._load = prefix, load
         self._variables: dict[str, str] = {}
@@ -64,7 +82,14 @@ class _Scope:
     def value(self, expression: Expression) -> str:
         if isinstance(expression, Load):
             return self.results.get(expression.buffer) or self._load(self, expression)
-        code = expression.code.format(*map(self.value, expression.operands), n=self.lanes)
+        if isinstance(expression, Constant):
+            code = literal(expression.number)
+        else:
+            template = formula(
+                expression.op, expression.operands[-1].dtype, expression.dtype, expression.attrs
+            )
+            assert template is not None, "`can_compute` has accepted the op"
+            code = template.format(*map(self.value, expression.operands), n=self.lanes)
         return self.variable(STORAGE[expression.dtype].register, code)
 
     def variable(self, register: str, code: str) -> str:
@@ -75,12 +100,14 @@ class _Scope:
 
 
 class _Writer:
-    """The axes are `i0`, `i1` and so on. A task is one row, or one block of a long row; a part is a run of
-    tasks that one thread does, so that no result depends on which thread that is.
+    """Writes the body of one nest's function. Its loop indices are `i0`, `i1` and so on.
+
+    A task is one row, or one block of a long row. A part is a fixed range of tasks that runs on one thread,
+    so results do not depend on the scheduling. `addresses` has a C expression for each stored buffer.
     """
 
     def __init__(
-        self, nest: Nest, addresses: Mapping[Value, str], scratch: Scratch, machine: Machine
+        self, nest: Nest, addresses: Mapping[Value, str], scratch: _Scratch, machine: Machine
     ) -> None:
         self._nest, self._addresses, self._scratch = nest, addresses, scratch
         self._steps, self._shape, self._lanes = list(nest.steps.values()), nest.shape, machine.lanes
@@ -93,8 +120,8 @@ class _Writer:
         self._threads = machine.threads if work >= WORTH_THREADS and self._parts > 1 else 1
         self._pointers: dict[Value, str] = {}
         self._before_tasks: list[str] = []
-        self._at_the_end: list[str] = []
-        # What is the same along a row is loaded before anything is stored, and held in every lane.
+        self._after_parts: list[str] = []
+        # Values that are constant along a row are loaded before any store, and broadcast to all lanes.
         self._row_loads = _Scope("u", 1, self._load)
         self._row = _Scope("r", 1, self._load)
 
@@ -111,16 +138,16 @@ class _Writer:
             "int failed = 0;",
             *[threads] * (self._threads > 1),
             *_block(f"for (size_t part = 0; part < {self._parts}; part++)", part),
-            *self._at_the_end,
+            *self._after_parts,
             "return failed;",
         ]
 
     def _count_parts(self, threads: int) -> int:
-        """Each part has totals of its own. More of them lose fewer digits, but cost a pass to combine."""
+        """Each part has its own partial totals. More parts are more accurate, but take longer to combine."""
         depths = [step.size // step.result.size for step in self._steps if step.across_rows]
         if not depths:
             return min(threads, self._tasks)
-        parts = max(min(min(depths) // _ROWS_PER_TOTAL, _MOST_PARTS), min(depths) // _MOST_TERMS)
+        parts = max(min(min(depths) // _ROWS_PER_TOTAL, _MAX_PARTS), min(depths) // _MAX_TERMS)
         rounds = max(parts // threads, 1)
         return max(min(rounds * threads, min(depths) // 4, self._tasks), 1)
 
@@ -138,19 +165,17 @@ class _Writer:
         for step in steps:
             if step.per_row and not step.reduction:
                 self._finish_row(step, row.value(step.expression))
-        row.lines += [
-            f"f32v {name} = splat_f32({_START[step.reduction or '']});" for step, name in totals.items()
-        ]
+        row.lines += [f"f32v {name} = splat_f32({_START[step.reduction]});" for step, name in totals.items()]
         row.lines += [f"LongSum {name}_long = {{0}};" for step, name in totals.items() if self._is_long(step)]
         if passing := [step for step in steps if step.reduction or not step.per_row]:
             row.lines += self._pass(lambda lanes: self._body(passing, totals, lanes))
         for step, name in totals.items():
-            total = f"across_{step.reduction}({name})"
+            total = f"across_{_NAME[step.reduction]}({name})"
             total = f"finish_long_sum({name}_long, {name})" if self._is_long(step) else total
             self._finish_row(step, row.variable("f32", total))
 
     def _is_long(self, step: Step) -> bool:
-        return step.reduction == "sum" and self._columns > _LONG_ROW * self._lanes
+        return step.reduction == "Add" and self._columns > _LONG_ROW * self._lanes
 
     def _finish_row(self, step: Step, value: str) -> None:
         self._row.results[step.result] = value
@@ -190,12 +215,12 @@ class _Writer:
             elif step.per_row:
                 if lanes < self._lanes:
                     value = f"select_f32(first_lanes({lanes}), {value}, splat_f32({_START[step.reduction]}))"
-                stores.append(f"{totals[step]} = {step.reduction}_f32({totals[step]}, {value});")
+                stores.append(f"{totals[step]} = {_NAME[step.reduction]}_f32({totals[step]}, {value});")
                 if self._is_long(step):
-                    stores.append(f"count_term(&{totals[step]}_long, &{totals[step]}, {_MOST_TERMS});")
+                    stores.append(f"count_term(&{totals[step]}_long, &{totals[step]}, {_MAX_TERMS});")
             else:
                 place = self._place(step.result, step.access)
-                total = f"{step.reduction}_f32(load_f32({place}, {lanes}), {value})"
+                total = f"{_NAME[step.reduction]}_f32(load_f32({place}, {lanes}), {value})"
                 stores.append(f"store_f32({place}, {total}, {lanes});")
         return scope.lines + stores
 
@@ -227,21 +252,20 @@ class _Writer:
         if buffer in self._pointers:
             return self._pointers[buffer]
         name = self._pointers[buffer] = f"p{len(self._pointers)}"
-        maker, element = self._nest.steps.get(buffer), STORAGE[buffer.dtype].element
-        if maker is not None and maker.across_rows:
-            self._declare_totals(name, maker)
+        producer, element = self._nest.steps.get(buffer), STORAGE[buffer.dtype].element
+        if producer is not None and producer.across_rows:
+            self._declare_totals(name, producer)
             return name
-        address = self._addresses.get(buffer) or self._room_for_row(buffer)
+        address = self._addresses.get(buffer) or self._row_buffer(buffer)
         self._before_tasks.append(f"{element} *const {name} = ({element} *)({address});")
         return name
 
-    def _room_for_row(self, buffer: Value) -> str:
+    def _row_buffer(self, buffer: Value) -> str:
         size = _whole_lines(self._columns * buffer.dtype.itemsize)
         rows = self._scratch.take(size * self._threads)
         return f"{rows} + {size}L * omp_get_thread_num()" if self._threads > 1 else rows
 
     def _declare_totals(self, name: str, step: Step) -> None:
-        assert step.reduction is not None
         pitch = _whole_lines(step.result.nbytes) // 4
         totals = f"(float *)({self._scratch.take(4 * pitch * self._parts)})"
         self._before_tasks += [
@@ -250,4 +274,4 @@ class _Writer:
         ]
         sizes = f"{self._parts}, {step.result.size}, {pitch}"
         result = f"(float *)({self._addresses[step.result]})"
-        self._at_the_end.append(f"combine_{step.reduction}({result}, {totals}, {sizes});")
+        self._after_parts.append(f"combine_{_NAME[step.reduction]}({result}, {totals}, {sizes});")

@@ -1,20 +1,21 @@
-"""The C for each element-wise op, by dtype. The functions are those of `backends/cpu/c/functions.h`."""
+"""The C expression for each element-wise op, by dtype. They call the functions of functions.h."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onward.ir import DType, Node, scalar_of
 from onward.ir.types import BFLOAT16, BOOL, FLOAT32, INT32, INT64
-
-# An int64 index into an axis of `size`, checked, counted from the start and narrowed to int32.
-CHECKED_INDEX = "native.CheckedIndex"
+from onward.passes.fusion.loops.expressions import CHECKED_INDEX
 
 
 class Storage(NamedTuple):
+    """How the C code spells a dtype."""
+
     name: str  # as in `gather_f32`
-    element: str
+    element: str  # the type in memory
     register: str  # as in `f32v`
 
 
@@ -28,19 +29,18 @@ STORAGE = {
 }
 
 _COMPARISONS = {"Equal": "==", "Greater": ">", "GreaterOrEqual": ">=", "Less": "<", "LessOrEqual": "<="}
-_NUMBERS = {"Add": "{0} + {1}", "Sub": "{0} - {1}", "Mul": "{0} * {1}", "Neg": "-{0}"} | {
+_NUMBERS = {"Add": "{0} + {1}", "Sub": "{0} - {1}", "Mul": "{0} * {1}", "Div": "{0} / {1}", "Neg": "-{0}"} | {
     name: f"CONVERT({{0}} {sign} {{1}}, i32v)" for name, sign in _COMPARISONS.items()
 }
 _SLOW = ("Erf", "Exp", "Log", "Sigmoid", "Sqrt", "Tanh")
 _FLOATS = {name: f"{name.lower()}_f32({{0}})" for name in (*_SLOW, "Abs", "Relu", "Sign")} | {
-    "Div": "{0} / {1}",
     "IsNaN": "{0} != {0}",
     "Max": "max_f32({0}, {1})",
     "Min": "min_f32({0}, {1})",
     "Reciprocal": "1 / {0}",
     "Where": "select_f32({0}, {1}, {2})",
 }
-_TRUTHS = {"And": "{0} & {1}", "Or": "{0} | {1}", "Xor": "{0} ^ {1}", "Not": "~{0}", "Equal": "{0} == {1}"}
+_BOOLEANS = {"And": "{0} & {1}", "Or": "{0} | {1}", "Xor": "{0} ^ {1}", "Not": "~{0}", "Equal": "{0} == {1}"}
 
 
 def _integers(register: str) -> dict[str, str]:
@@ -58,29 +58,36 @@ _BY_DTYPE = {
     FLOAT32: _NUMBERS | _FLOATS,
     INT32: _NUMBERS | _integers("i32"),
     INT64: _NUMBERS | _integers("i64"),
-    BOOL: _TRUTHS,
+    BOOL: _BOOLEANS,
 }
 
 
-def code_of(node: Node) -> str | None:
-    """None if no loop computes this node element by element."""
-    if not node.operands or any(value.dtype not in STORAGE for value in (*node.operands, *node.outputs)):
-        return None
+def can_compute(node: Node) -> bool:
     dtype = node.operands[-1].dtype
-    if node.op == "Cast":
-        return _cast(dtype, node.outputs[0].dtype)
-    if node.op == CHECKED_INDEX:
-        return f"checked_index({{0}}, {int(node.attrs['size'])}, {{n}}, &failed)"
     if node.op in ("Max", "Min") and len(node.operands) != 2:
-        return None
-    if node.op in ("Div", "Mod") and dtype in (INT32, INT64):
-        return _integer_division(node)
-    return _BY_DTYPE.get(dtype, {}).get(node.op)
+        return False
+    # Integer division traps on zero, even in an unused lane, so the divisor must be a positive constant.
+    if node.op in ("Div", "Mod") and dtype in (INT32, INT64) and (scalar_of(node.operands[1]) or 0) <= 0:
+        return False
+    return formula(node.op, dtype, node.outputs[0].dtype, node.attrs) is not None
 
 
-def cost_of_op(node: Node) -> int:
-    """Roughly in additions."""
-    return 8 if node.op in (*_SLOW, "Div", "Mod", "Reciprocal") else 1
+def formula(op: str, operand: DType, result: DType, attrs: Mapping[str, Any]) -> str | None:
+    """A C expression with `{0}`, `{1}` for the operands and `{n}` for the number of lanes in use.
+
+    `operand` is the dtype of the last operand, since the first of a Where is its condition.
+    """
+    if op == "Cast":
+        return _cast(operand, result)
+    if op == CHECKED_INDEX:
+        return f"checked_index({{0}}, {int(attrs['size'])}, {{n}}, &failed)"
+    if op == "Mod" and operand in (INT32, INT64):
+        return "{0} % {1}" if attrs["fmod"] else "{0} % {1} + ({1} & ({0} % {1} < 0))"
+    return _BY_DTYPE.get(operand, {}).get(op)
+
+
+def op_cost(op: str) -> int:
+    return 8 if op in (*_SLOW, "Div", "Mod", "Reciprocal") else 1
 
 
 def literal(number: np.generic) -> str:
@@ -105,12 +112,3 @@ def _cast(old: DType, new: DType) -> str | None:
         return "(f32v)({0} & (i32v)splat_f32(1))" if target == "f32" else f"CONVERT({{0}} & 1, {target}v)"
     code = "{0}" if source == target else f"CONVERT({{0}}, {target}v)"
     return f"round_bf16({code})" if new == BFLOAT16 else code
-
-
-def _integer_division(node: Node) -> str | None:
-    """Only by a positive constant, which no lane can trap on."""
-    if (scalar_of(node.operands[1]) or 0) <= 0:
-        return None
-    if node.op == "Div":
-        return "{0} / {1}"
-    return "{0} % {1}" if node.attrs["fmod"] else "{0} % {1} + ({1} & ({0} % {1} < 0))"

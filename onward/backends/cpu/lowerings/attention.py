@@ -5,18 +5,29 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onward.backends.cpu.lowerings.arguments import arguments, panel_width, round_up, source_of
+from onward.backends.cpu.lowerings.arguments import MOST_ELEMENTS, arguments, panel_width, round_up, source_of
 from onward.backends.cpu.lowerings.matmul.contraction import Layout, Matrices
-from onward.backends.cpu.lowerings.matmul.matmul import matrices_of
-from onward.backends.cpu.lowerings.matmul.views import View
+from onward.backends.cpu.lowerings.matmul.views import dense_layout, layout_of, matrices_of
 from onward.backends.cpu.lowerings.registry import lowering
 from onward.backends.cpu.machine import Machine
 from onward.ir import Node, Shape, TensorType, Value, constant, op
 from onward.ir.ops.flash_attention import ATTENTION, ATTENTION_GRADIENT
 from onward.ir.ops.kernel import Kernel, call_kernel
 from onward.ir.types import FLOAT32, INT32
+from onward.passes.fusion.attention import AttentionLimits
+from onward.passes.fusion.loops.access import Access
 
-# As in attention.h.
+ATTENTION_LIMITS = AttentionLimits(
+    dtypes=[FLOAT32],
+    # With fewer, the scores stay in the cache anyway, and keeping them is faster than recomputing them.
+    min_queries=32,
+    min_keys=256,
+    # One head's keys and values must fit into the scratch memory.
+    max_keys=1 << 20,
+    max_head_size=256,
+    max_elements=MOST_ELEMENTS - 1,
+)
+# The block sizes of attention.h.
 _FORWARD_QUERIES, _BACKWARD_QUERIES, _KEYS = 48, 96, 192
 # A key whose mask is this far below another's gets no weight from any sane score.
 _HOPELESS = 1e8
@@ -96,12 +107,12 @@ def _masking(mask: Value | None, shape: Shape) -> tuple[list[Value], Layout]:
     mask = mask.expand((*mask.shape[:-1], keys))
     hopeless, places = mask < mask.max(-1, keepdims=True) - _HOPELESS, constant(np.arange(keys), FLOAT32)
     reach = -op.Where(hopeless, -keys, -places).max(-1), op.Where(hopeless, 0, places + 1).max(-1)
-    return [mask, *(x.astype(INT32) for x in reach)], View.dense(mask.shape).expand(shape).layout()
+    return [mask, *(x.astype(INT32) for x in reach)], dense_layout(mask.shape, shape)
 
 
 def _matrices(x: Value) -> Matrices:
     matrices, factor = matrices_of(x, x.shape)
-    return matrices if factor == 1 else Matrices(x, View.dense(x.shape).layout())
+    return matrices if factor == 1 else Matrices(x, dense_layout(x.shape, x.shape))
 
 
 def _order(rank: int) -> list[int]:
@@ -114,7 +125,7 @@ def _swapped(shape: Shape) -> Shape:
 
 
 def _written(shape: Shape) -> Layout:
-    return View.dense(_swapped(shape)).transpose(_order(len(shape))).layout()
+    return layout_of(Access.dense(math.prod(shape)).transposed(_swapped(shape), _order(len(shape))), shape)
 
 
 def _as_computed(x: Value) -> Value:

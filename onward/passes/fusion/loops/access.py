@@ -1,26 +1,31 @@
-"""Where in a buffer each step of a loop reads or writes."""
+"""Strided index maps: which element of a buffer each iteration of a loop reads or writes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 from operator import mul
 from typing import NamedTuple
 
-from onward.ir import Shape
+from onward.ir import Node, Shape, ints_of, scalar_of
+
+# A network repeats its shapes from layer to layer, so the same questions come up again and again.
+_cached = lru_cache(4096)
 
 
 class Run(NamedTuple):
+    """One loop: `size` iterations that are `stride` elements apart."""
+
     size: int
     stride: int
 
 
 class Access(NamedTuple):
-    """Nested runs, outermost first. It knows no shape, so a Reshape leaves it as it is.
+    """Nested runs, outermost first. An access has no shape, so a Reshape does not change it.
 
-    No run has size 1 and no two could be merged: equal accesses are equal tuples.
+    It is canonical: no run has size 1 and no two can be merged, so equal accesses compare equal.
     """
 
     runs: tuple[Run, ...]
@@ -36,9 +41,10 @@ class Access(NamedTuple):
                 merged.append(Run(size, stride))
         return cls(tuple(merged), offset)
 
-    @classmethod
-    def dense(cls, size: int) -> Access:
-        return _dense(size)
+    @staticmethod
+    @_cached
+    def dense(size: int) -> Access:
+        return Access.of([Run(size, 1)])
 
     @property
     def footprint(self) -> int:
@@ -47,11 +53,11 @@ class Access(NamedTuple):
 
     @property
     def cuts(self) -> frozenset[int]:
-        """The numbers of steps after which a run starts over."""
+        """The iteration counts at which a run starts over. The enclosing loops must be split at each."""
         return _cuts(self.runs)
 
     def by_axis(self, shape: Shape) -> list[list[Run]] | None:
-        """The runs that make up each axis of `shape`, unless an axis ends in the middle of one."""
+        """The runs that make up each axis of `shape`, or None if an axis does not divide a run evenly."""
         left, axes = list(self.runs), list[list[Run]]()
         for size in reversed(shape):
             axes.insert(0, [])
@@ -67,11 +73,11 @@ class Access(NamedTuple):
         return axes
 
     def strides(self, shape: Shape) -> tuple[int, ...]:
-        """One for each axis of a shape that has all of its cuts."""
+        """The stride along each axis. `shape` must have an axis boundary at each of the cuts."""
         return _strides(self, shape)
 
     def repeated(self, times: int) -> Access:
-        """Stays on each element for so many steps."""
+        """Stays on each element for `times` iterations."""
         return Access.of([*self.runs, Run(times, 0)], self.offset)
 
     def transposed(self, shape: Shape, permutation: Sequence[int]) -> Access | None:
@@ -101,26 +107,60 @@ class Access(NamedTuple):
         return Access.of((run for runs in axes for run in runs), offset)
 
 
+# Turns an access to an op's operand into the access that reads its output, or None if that is not strided.
+View = Callable[[Access], Access | None]
+
+
+def output_views(node: Node) -> Sequence[View] | None:
+    """For a Transpose, Expand, Slice, Split or Gather of one index, the view for each output. Else None."""
+    x, *rest = node.operands
+    if not all(other.static for other in rest):
+        return None
+    if node.op == "Transpose":
+        permutation = node.attrs.get("perm") or range(x.ndim)[::-1]
+        return [partial(Access.transposed, shape=x.shape, permutation=permutation)]
+    if node.op == "Expand":
+        return [partial(Access.broadcast, shape=x.shape, to=node.outputs[0].shape)]
+    if node.op in ("Slice", "Split"):
+        return [partial(Access.sliced, shape=x.shape, picks=picks) for picks in _picks(node)]
+    if node.op == "Gather" and (index := scalar_of(rest[0])) is not None:
+        picks, axis = [range(size) for size in x.shape], node.attrs["axis"]
+        if -x.shape[axis] <= index < x.shape[axis]:
+            start = int(index) % x.shape[axis]
+            picks[axis] = range(start, start + 1)
+            return [partial(Access.sliced, shape=x.shape, picks=picks)]
+    return None
+
+
+def _picks(node: Node) -> list[list[range]]:
+    """The positions that each output of a Slice or a Split keeps."""
+    shape = node.operands[0].shape
+    picks = [[range(size) for size in y.shape] for y in node.outputs]
+    if node.op == "Split":
+        axis, start = node.attrs["axis"], 0
+        for own in picks:
+            own[axis] = range(start, start + len(own[axis]))
+            start = own[axis].stop
+        return picks
+    starts, _, axes, steps = (None if x is None else ints_of(x) for x in (*node.inputs, None, None)[1:5])
+    for i, start in enumerate(starts or ()):
+        axis, step = axes[i] if axes else i, steps[i] if steps else 1
+        first = min(max(start + shape[axis] if start < 0 else start, 0), shape[axis] - 1)
+        picks[0][axis] = range(first, first + len(picks[0][axis]) * step, step)
+    return picks
+
+
 def loop_shape(cuts: Iterable[int]) -> Shape | None:
-    """The nested loops that have all these cuts, if each divides the next."""
+    """The sizes of nested loops that are split at all `cuts`, or None unless each cut divides the next."""
     return _loop_shape(frozenset(cuts))
 
 
-# A network repeats its shapes from layer to layer.
-_remembered = lru_cache(4096)
-
-
-@_remembered
-def _dense(size: int) -> Access:
-    return Access.of([Run(size, 1)])
-
-
-@_remembered
+@_cached
 def _cuts(runs: tuple[Run, ...]) -> frozenset[int]:
     return frozenset(accumulate((run.size for run in reversed(runs)), mul))
 
 
-@_remembered
+@_cached
 def _strides(access: Access, shape: Shape) -> tuple[int, ...]:
     axes = access.by_axis(shape)
     assert axes is not None
@@ -128,7 +168,7 @@ def _strides(access: Access, shape: Shape) -> tuple[int, ...]:
     return tuple(runs[0].stride if runs else 0 for runs in axes)
 
 
-@_remembered
+@_cached
 def _loop_shape(cuts: frozenset[int]) -> Shape | None:
     pairs = list(pairwise(sorted({1, *cuts})))
     if any(outer % inner for inner, outer in pairs):

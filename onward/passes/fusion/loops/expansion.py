@@ -1,34 +1,35 @@
-"""Writes composite ops in the few that loops compute."""
+"""Rewrites composite ops, such as Softmax and Gelu, as the simple ops that loops compute."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Callable, Container, Sequence
+from functools import partial, reduce
 
 import numpy as np
 
-from onward.backends.cpu.loops.formulas import CHECKED_INDEX
-from onward.ir import Graph, Node, TensorType, Value, constant, emit, op, scalar_of
+from onward.ir import DType, Graph, Node, TensorType, Value, constant, emit, op, scalar_of
 from onward.ir.ops.normalization import per_channel
 from onward.ir.ops.reductions import is_regular, reduced_axes
 from onward.ir.schema import ELEMENTWISE, REDUCTIONS
-from onward.ir.types import BFLOAT16, FLOAT32, INT32, INT64
+from onward.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64
+from onward.passes.fusion.loops.expressions import CHECKED_INDEX
+from onward.passes.precision import computed_in
 
 
-def expand_composites(graph: Graph) -> Graph:
-    """After: bfloat16 is only moved and cast; arithmetic is in float32, and rounded op by op."""
-    if any(x.dtype == BFLOAT16 for node in graph.nodes for x in node.operands):
-        graph = graph.rewrite(_through_float32)
+def expand_composites(graph: Graph, dtypes: Container[DType]) -> Graph:
+    """Afterwards, the 16-bit floats in `dtypes` are only moved and cast. Each op still rounds its result."""
+    narrow = [dtype for dtype in (BFLOAT16, FLOAT16) if dtype in dtypes]
+    if any(x.dtype in narrow for node in graph.nodes for x in node.operands):
+        graph = graph.rewrite(partial(_through_float32, narrow))
     return graph.rewrite(_expanded)
 
 
-def _through_float32(node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
+def _through_float32(
+    narrow: Container[DType], node: Node, inputs: list[Value | None]
+) -> Sequence[Value] | None:
     computes = node.op in ELEMENTWISE or node.op in REDUCTIONS or node.op in _EXPANSIONS
-    if not computes or node.op in ("Cast", "Identity") or all(x.dtype != BFLOAT16 for x in node.operands):
+    if not computes or node.op in ("Cast", "Identity") or all(x.dtype not in narrow for x in node.operands):
         return None
-    wide = [x.astype(FLOAT32) if x is not None and x.dtype == BFLOAT16 else x for x in inputs]
-    types = [TensorType(FLOAT32, y.shape) if y.dtype == BFLOAT16 else y.type for y in node.outputs]
-    outputs = emit(node.op, wide, node.attrs, types=types)
-    return [new.astype(old.dtype) for new, old in zip(outputs, node.outputs, strict=True)]
+    return computed_in(FLOAT32, narrow, node, inputs)
 
 
 def _expanded(node: Node, inputs: list[Value | None]) -> Value | None:
@@ -61,7 +62,7 @@ def _power(node: Node, x: Value, exponent: Value) -> Value | None:
     return x * x * x if scalar_of(exponent) == 3 and x.shape == node.outputs[0].shape else None
 
 
-def _moment(node: Node, x: Value, *_: Value | None) -> Value | None:
+def _mean_or_sum_square(node: Node, x: Value, *_: Value | None) -> Value | None:
     if (axes := reduced_axes(node)) is None:
         return None
     total = (x * x if node.op == "ReduceSumSquare" else x).sum(axes).reshape(node.outputs[0].shape)
@@ -74,8 +75,8 @@ def _batch_norm(node: Node, x: Value, *vectors: Value) -> Value:
     return x * per_channel(slope, x) + per_channel(bias - mean * slope, x)
 
 
-def _hits(node: Node, x: Value, indices: Value) -> Value | None:
-    """Where the indices point, if there is one for each line along the axis, as with class labels."""
+def _one_hot(node: Node, x: Value, indices: Value) -> Value | None:
+    """A mask of the indexed elements, if there is just one index along the axis, as with class labels."""
     axis = node.attrs["axis"] % x.ndim
     size = x.shape[axis]
     if indices.shape != (*x.shape[:axis], 1, *x.shape[axis + 1 :]) or size > 1 << 24:
@@ -86,15 +87,15 @@ def _hits(node: Node, x: Value, indices: Value) -> Value | None:
 
 
 def _gather(node: Node, x: Value, indices: Value) -> Value | None:
-    hits = _hits(node, x, indices)
-    return None if hits is None else op.Where(hits, x, 0).sum(node.attrs["axis"], keepdims=True)
+    mask = _one_hot(node, x, indices)
+    return None if mask is None else op.Where(mask, x, 0).sum(node.attrs["axis"], keepdims=True)
 
 
 def _scatter(node: Node, x: Value, indices: Value, updates: Value) -> Value | None:
-    hits = _hits(node, x, indices) if node.attrs["reduction"] in ("none", "add") else None
-    if hits is None:
+    mask = _one_hot(node, x, indices) if node.attrs["reduction"] in ("none", "add") else None
+    if mask is None:
         return None
-    return op.Where(hits, x + updates if node.attrs["reduction"] == "add" else updates, x)
+    return op.Where(mask, x + updates if node.attrs["reduction"] == "add" else updates, x)
 
 
 _EXPANSIONS: dict[str, Callable[..., Value | None]] = {
@@ -108,8 +109,8 @@ _EXPANSIONS: dict[str, Callable[..., Value | None]] = {
     "LogSoftmax": _softmax,
     "Pow": _power,
     "PRelu": lambda node, x, slope: op.Where(x > 0, x, x * slope),
-    "ReduceMean": _moment,
-    "ReduceSumSquare": _moment,
+    "ReduceMean": _mean_or_sum_square,
+    "ReduceSumSquare": _mean_or_sum_square,
     "ScatterElements": _scatter,
     "Softmax": _softmax,
     "Sum": lambda node, *terms: reduce(op.Add, terms),

@@ -1,53 +1,80 @@
-"""What a loop computes for one element, and the steps that put such results into memory."""
+"""The loop IR: expressions that compute one element, and steps that store or reduce them.
+
+It holds ONNX op names, dtypes and accesses only. A backend's renderer turns it into source code.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from onward.ir import DType, Value
-from onward.passes.fusion.loops.access import Access
+from onward.passes.fusion.loops.access import Access, View
+
+# The one op that ONNX lacks. It takes an int64 index into an axis of `size` (an attribute), which may count
+# from the end, and returns it as a non-negative int32. The kernel fails if the index is out of range.
+CHECKED_INDEX = "loop.CheckedIndex"
 
 
 class Load(NamedTuple):
     buffer: Value
     access: Access
 
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
 
 @dataclass(frozen=True, eq=False)
-class Formula:
-    """`code` is a C expression with `{0}`, `{1}` for the operands and `{n}` for the number of live lanes."""
+class Constant:
+    number: np.generic
 
-    code: str
+    @property
+    def dtype(self) -> DType:
+        return self.number.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Apply:
+    """An element-wise op, with the meaning that ONNX gives it."""
+
+    op: str
     dtype: DType
-    operands: tuple[Expression, ...] = ()
-    cost: int = 0  # with that of its operands
+    operands: tuple[Expression, ...]
+    cost: int  # including that of its operands
+    attrs: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
     def loads(self) -> Sequence[Load]:
         return tuple(dict.fromkeys(load for operand in self.operands for load in loads_in(operand)))
 
 
-Expression = Load | Formula
+Expression = Load | Constant | Apply
 
 
 def cost_of(expression: Expression) -> int:
-    return expression.cost if isinstance(expression, Formula) else 0
+    return expression.cost if isinstance(expression, Apply) else 0
 
 
 def loads_in(expression: Expression) -> Sequence[Load]:
-    """Each one once."""
-    return (expression,) if isinstance(expression, Load) else expression.loads
+    """The distinct loads of an expression."""
+    if isinstance(expression, Apply):
+        return expression.loads
+    return (expression,) if isinstance(expression, Load) else ()
 
 
 def cuts_in(*expressions: Expression) -> set[int]:
     return {cut for expression in expressions for load in loads_in(expression) for cut in load.access.cuts}
 
 
-def viewed(expression: Expression, view: Callable[[Access], Access | None]) -> Expression | None:
-    """The same formula on other elements, if `view` can be applied to every load."""
+def viewed(expression: Expression, view: View) -> Expression | None:
+    """The expression with `view` applied to every load, or None if that is not possible."""
+    if isinstance(expression, Constant):
+        return expression
     if isinstance(expression, Load):
         access = view(expression.access)
         return None if access is None else Load(expression.buffer, access)
@@ -61,14 +88,14 @@ def viewed(expression: Expression, view: Callable[[Access], Access | None]) -> E
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """Evaluates `expression` `size` times, and stores or reduces into `result` by `access`."""
+    """Evaluates `expression` for `size` iterations, and stores or reduces it into `result` at `access`."""
 
     result: Value
     expression: Expression
     size: int
     access: Access
     scope: str
-    reduction: str | None = None  # sum, max or min
+    reduction: str | None = None  # the op that combines the terms, in float32: "Add", "Max" or "Min"
 
     @property
     def loads(self) -> Sequence[Load]:
@@ -80,7 +107,7 @@ class Step:
 
     @property
     def per_row(self) -> bool:
-        """Whether it has one result for each run of adjacent elements."""
+        """Whether it has one result for each row, which is a run of consecutive iterations."""
         return bool(self.access.runs) and not self.access.runs[-1].stride
 
     @property
@@ -89,7 +116,7 @@ class Step:
         return self.reduction is not None and not self.per_row
 
     def repeated(self, times: int) -> Step:
-        """The same step as a part of a loop whose rows have `times` elements for each one of its own."""
+        """The same step with each iteration stretched to a row of `times` iterations."""
         expression = viewed(self.expression, lambda access: access.repeated(times))
         assert expression is not None
         return replace(

@@ -1,23 +1,24 @@
-"""Turns the nodes that loops can compute into steps.
+"""Translates the nodes that loops can compute into steps of the loop IR.
 
-A value stays an expression, which its reader takes in, unless there is a reason to store it: an op outside
-the loops reads it, it is broadcast or reduced, or several readers would repeat real work.
+A value is inlined into its reader as an expression, unless there is a reason to store it: an op outside the
+loops reads it, it is broadcast or reduced, or several readers would each repeat real work.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
+from typing import Any
 
-from onward.backends.cpu.loops.formulas import STORAGE, code_of, cost_of_op, literal
-from onward.ir import Graph, Node, Shape, TensorType, Value, ints_of, placeholder, scalar_of
+from onward.ir import DType, Graph, Node, Shape, TensorType, Value, placeholder
 from onward.ir.ops.reductions import is_regular, reduced_axes
 from onward.ir.schema import RESHAPES
 from onward.ir.types import FLOAT32
-from onward.passes.fusion.loops.access import Access, loop_shape
+from onward.passes.fusion.loops.access import Access, View, loop_shape, output_views
 from onward.passes.fusion.loops.expressions import (
+    Apply,
+    Constant,
     Expression,
-    Formula,
     Load,
     Step,
     cost_of,
@@ -25,155 +26,133 @@ from onward.passes.fusion.loops.expressions import (
     loads_in,
     viewed,
 )
+from onward.passes.fusion.loops.limits import LoopLimits
 from onward.passes.fusion.loops.reductions import Stage, stages
 
-_REDUCTIONS = {"ReduceSum": "sum", "ReduceMax": "max", "ReduceMin": "min"}
-_MOST_COST, _MOST_COST_REPEATED = 96, 6
-_FEW_TERMS = 4
-_MOST_SCANNED = 1 << 16  # elements of a literal that may turn out to be all equal
-
-_View = Callable[[Access], Access | None]
+_REDUCTIONS = {"ReduceSum": "Add", "ReduceMax": "Max", "ReduceMin": "Min"}
+_MAX_SCANNED = 1 << 16  # a constant of up to this size is checked for being a single repeated number
 
 
-def is_reshape(node: Node) -> bool:
+def _is_reshape(node: Node) -> bool:
     return node.op in RESHAPES and is_regular(node) and all(x.static for x in node.operands[1:])
 
 
 def buffer_of(value: Value) -> Value:
-    """The value whose memory `value` is."""
-    while value.node is not None and is_reshape(value.node):
+    """The value that owns the memory of `value`: the one before any reshapes."""
+    while value.node is not None and _is_reshape(value.node):
         value = value.node.operands[0]
     return value
 
 
-def trace_steps(graph: Graph) -> list[Step | Node]:
-    """The steps, and the nodes that are left as they are, in an order in which they can run. No reshapes."""
-    return _Tracer(graph).work
-
-
-def _views(node: Node) -> Sequence[_View] | None:
-    """For an op that only moves elements, how each output is found in the operand."""
-    x, *rest = node.operands
-    if x.dtype not in STORAGE or not all(other.static for other in rest):
-        return None
-    if node.op == "Transpose":
-        permutation = node.attrs.get("perm") or range(x.ndim)[::-1]
-        return [partial(Access.transposed, shape=x.shape, permutation=permutation)]
-    if node.op == "Expand":
-        return [partial(Access.broadcast, shape=x.shape, to=node.outputs[0].shape)]
-    if node.op in ("Slice", "Split"):
-        return [partial(Access.sliced, shape=x.shape, picks=picks) for picks in _picks(node)]
-    if node.op == "Gather" and (index := scalar_of(rest[0])) is not None:
-        picks, axis = [range(size) for size in x.shape], node.attrs["axis"]
-        if -x.shape[axis] <= index < x.shape[axis]:
-            start = int(index) % x.shape[axis]
-            picks[axis] = range(start, start + 1)
-            return [partial(Access.sliced, shape=x.shape, picks=picks)]
-    return None
-
-
-def _picks(node: Node) -> list[list[range]]:
-    """The positions that each output of a Slice or a Split keeps."""
-    shape = node.operands[0].shape
-    picks = [[range(size) for size in y.shape] for y in node.outputs]
-    if node.op == "Split":
-        axis, start = node.attrs["axis"], 0
-        for own in picks:
-            own[axis] = range(start, start + len(own[axis]))
-            start = own[axis].stop
-        return picks
-    starts, _, axes, steps = (None if x is None else ints_of(x) for x in (*node.inputs, None, None)[1:5])
-    for i, start in enumerate(starts or ()):
-        axis, step = axes[i] if axes else i, steps[i] if steps else 1
-        first = min(max(start + shape[axis] if start < 0 else start, 0), shape[axis] - 1)
-        picks[0][axis] = range(first, first + len(picks[0][axis]) * step, step)
-    return picks
-
-
-def _is_fusible(node: Node) -> bool:
-    if not node.operands or not is_regular(node):
-        return False
-    if node.op in _REDUCTIONS:
-        return node.operands[0].dtype == FLOAT32 and reduced_axes(node) is not None
-    if code_of(node) is not None:
-        return all(size > 0 for x in node.operands for size in x.shape)
-    return _views(node) is not None
+def trace_steps(graph: Graph, limits: LoopLimits) -> list[Step | Node]:
+    """The steps and the unfused nodes, in an order in which they can run. Reshapes are left out."""
+    return _Tracer(graph, limits).work
 
 
 class _Tracer:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, limits: LoopLimits) -> None:
         self.work: list[Step | Node] = []
+        self._limits = limits
         self._pending: dict[Value, Expression] = {}  # the values that are not in memory
-        nodes = [node for node in graph.nodes if not is_reshape(node)]
-        fusible = set(filter(_is_fusible, nodes))
-        self._wanted = set(map(buffer_of, graph.outputs.values()))
+        nodes = [node for node in graph.nodes if not _is_reshape(node)]
+        fusible = set(filter(self._is_fusible, nodes))
+        self._must_store = set(map(buffer_of, graph.outputs.values()))
         self._readers: dict[Value, set[Node]] = defaultdict(set)
         for node in nodes:
             for buffer in map(buffer_of, node.operands):
                 self._readers[buffer].add(node)
                 if node not in fusible:
-                    self._wanted.add(buffer)
+                    self._must_store.add(buffer)
         for node in nodes:
             if node in fusible:
                 self._add(node)
             else:
                 self.work.append(node)
 
+    def _is_fusible(self, node: Node) -> bool:
+        if not node.operands or not is_regular(node) or node.operands[0].dtype not in self._limits.dtypes:
+            return False
+        if node.op in _REDUCTIONS:
+            return node.operands[0].dtype == FLOAT32 and reduced_axes(node) is not None
+        if output_views(node) is not None:
+            return True
+        tensors = (*node.operands, *node.outputs)
+        is_plain = all(x.dtype in self._limits.dtypes and min(x.shape, default=1) > 0 for x in tensors)
+        return is_plain and self._limits.can_compute(node)
+
     def _add(self, node: Node) -> None:
         x = node.operands[0]
         if node.op in _REDUCTIONS:
             self._reduce(node)
-        elif (code := code_of(node)) is not None:
-            self._define(node.outputs[0], self._formula(node, code))
-        else:
+        elif views := output_views(node):
             if node.outputs[0].size > x.size:
-                self._store_work(x)
-            for y, view in zip(node.outputs, _views(node) or (), strict=True):
+                self._store_if_computed(x)
+            for y, view in zip(node.outputs, views, strict=True):
                 self._define(y, self._viewed(x, view))
+        else:
+            self._elementwise(node)
 
-    def _formula(self, node: Node, code: str) -> Formula:
+    def _elementwise(self, node: Node) -> None:
         (y,) = node.outputs
         for x in node.operands:
             if x.size < y.size:
-                self._store_work(x)
+                self._store_if_computed(x)
         operands = [self._broadcast(x, y.shape) for x in node.operands]
-        if loop_shape(cuts_in(*operands)) is None:
+        if loop_shape(cuts_in(*operands)) is None:  # no loop nest suits all of the loads
             for x in node.operands:
                 self._store(x)
             operands = [self._broadcast(x, y.shape) for x in node.operands]
-        return Formula(code, y.dtype, tuple(operands), cost_of_op(node) + sum(map(cost_of, operands)))
+        self._define(y, self._apply(node.op, y.dtype, operands, node.attrs))
+
+    def _apply(
+        self, op: str, dtype: DType, operands: Sequence[Expression], attrs: Mapping[str, Any]
+    ) -> Apply:
+        return Apply(
+            op, dtype, tuple(operands), self._limits.op_cost(op) + sum(map(cost_of, operands)), attrs
+        )
 
     def _reduce(self, node: Node) -> None:
-        x, (y,), kind = node.operands[0], node.outputs, _REDUCTIONS[node.op]
-        for stage in stages(x.shape, reduced_axes(node) or ()):
+        x, (y,), op = node.operands[0], node.outputs, _REDUCTIONS[node.op]
+        for stage in stages(x.shape, reduced_axes(node) or (), self._limits.row_piece):
             size = math.prod(stage.kept)
             result = y if size == y.size else placeholder(TensorType(FLOAT32, (size,)))
-            if _is_short(stage):
-                self._define(y, self._written_out(x, stage, kind))
+            if self._can_unroll(stage):
+                self._define(y, self._unrolled(x, stage, op))
                 return
             if loop_shape(cuts_in(self._expression(x)) | stage.access.cuts) is None:
                 self._store(x)
-            self.work.append(Step(result, self._expression(x), x.size, stage.access, node.scope, kind))
+            self.work.append(Step(result, self._expression(x), x.size, stage.access, node.scope, op))
             x = result
-        if x is not y:  # over axes of size 1
+        if x is not y:  # all the reduced axes have size 1
             self._define(y, self._expression(x))
 
-    def _written_out(self, x: Value, stage: Stage, kind: str) -> Expression:
+    def _can_unroll(self, stage: Stage) -> bool:
+        """Whether the stage reduces only the axis before the last, which is short."""
+        only_that_axis = stage.kept.count(1) == 1 and stage.kept[-2] == 1 < stage.kept[-1]
+        return only_that_axis and stage.shape[-2] <= self._limits.max_unrolled_terms
+
+    def _unrolled(self, x: Value, stage: Stage, op: str) -> Expression:
         terms = []
         for i in range(stage.shape[-2]):
             picks = [*map(range, stage.shape[:-2]), range(i, i + 1), range(stage.shape[-1])]
             terms.append(self._viewed(x, partial(Access.sliced, shape=stage.shape, picks=picks)))
-        total = terms[0]
-        for term in terms[1:]:
-            cost = cost_of(total) + cost_of(term) + 1
-            total = Formula(f"{kind}_f32({{0}}, {{1}})", FLOAT32, (total, term), cost)
-        return total
+        return reduce(lambda total, term: self._apply(op, FLOAT32, (total, term), {}), terms)
 
     def _define(self, y: Value, expression: Expression) -> None:
         self._pending[y] = expression
-        repeated = len(self._readers[y]) > 1 and not _is_cheap(expression, y.size)
-        if y in self._wanted or repeated or cost_of(expression) > _MOST_COST:
+        too_costly_to_repeat = len(self._readers[y]) > 1 and not self._is_cheap(expression, y.size)
+        if (
+            y in self._must_store
+            or too_costly_to_repeat
+            or cost_of(expression) > self._limits.max_expression_cost
+        ):
             self._store(y)
+
+    def _is_cheap(self, expression: Expression, size: int) -> bool:
+        """Whether recomputing it reads no more memory than loading a stored copy would."""
+        large = {load for load in loads_in(expression) if 2 * load.access.footprint > size}
+        in_order = all(not load.access.runs or load.access.runs[-1].stride == 1 for load in large)
+        return cost_of(expression) <= self._limits.max_recomputed_cost and len(large) <= 1 and in_order
 
     def _store(self, value: Value) -> None:
         buffer = buffer_of(value)
@@ -181,8 +160,8 @@ class _Tracer:
             scope = buffer.node.scope if buffer.node else ""
             self.work.append(Step(buffer, expression, buffer.size, Access.dense(buffer.size), scope))
 
-    def _store_work(self, value: Value) -> None:
-        """Before a broadcast, which would repeat it."""
+    def _store_if_computed(self, value: Value) -> None:
+        """Called before a broadcast, which would repeat the computation for each copy."""
         if cost_of(self._expression(value)):
             self._store(value)
 
@@ -190,10 +169,10 @@ class _Tracer:
         buffer = buffer_of(value)
         if buffer in self._pending:
             return self._pending[buffer]
-        if buffer.node is None and buffer.array is not None and buffer.size <= _MOST_SCANNED:
+        if buffer.node is None and buffer.array is not None and buffer.size <= _MAX_SCANNED:
             first = buffer.array.flat[0]
             if buffer.array.tobytes() == first.tobytes() * buffer.size:
-                return Formula(literal(first), buffer.dtype)
+                return Constant(first)
         return Load(buffer, Access.dense(buffer.size))
 
     def _broadcast(self, x: Value, shape: Shape) -> Expression:
@@ -201,23 +180,11 @@ class _Tracer:
             return self._expression(x)
         return self._viewed(x, partial(Access.broadcast, shape=x.shape, to=shape))
 
-    def _viewed(self, x: Value, view: _View) -> Expression:
-        """Any view can be applied to a value that lies in memory."""
+    def _viewed(self, x: Value, view: View) -> Expression:
+        """Stores `x` first if the view does not fit its expression. Any view fits a dense buffer."""
         expression = viewed(self._expression(x), view)
         if expression is None or loop_shape(cuts_in(expression)) is None:
             self._store(x)
             expression = viewed(self._expression(x), view)
         assert expression is not None
         return expression
-
-
-def _is_short(stage: Stage) -> bool:
-    """Whether it reduces only the axis before the last, and so few terms that they can be written out."""
-    return stage.kept.count(1) == 1 and stage.kept[-2] == 1 < stage.kept[-1] and stage.shape[-2] <= _FEW_TERMS
-
-
-def _is_cheap(expression: Expression, size: int) -> bool:
-    """Whether computing it again reads no more memory than reading it would."""
-    large = {load for load in loads_in(expression) if 2 * load.access.footprint > size}
-    in_order = all(not load.access.runs or load.access.runs[-1].stride == 1 for load in large)
-    return cost_of(expression) <= _MOST_COST_REPEATED and len(large) <= 1 and in_order

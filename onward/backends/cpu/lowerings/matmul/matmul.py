@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onward.backends.cpu.lowerings.arguments import MOST_ELEMENTS
-from onward.backends.cpu.lowerings.matmul.contraction import Matrices, contract
-from onward.backends.cpu.lowerings.matmul.views import Origin, View, origin_of
+from onward.backends.cpu.lowerings.matmul.contraction import contract
+from onward.backends.cpu.lowerings.matmul.views import fits, is_contiguous, layout_of, matrices_of
 from onward.backends.cpu.lowerings.onednn import LEAST_FOR_BFLOAT16, in_bfloat16, multiply
 from onward.backends.cpu.machine import Machine
 from onward.ir import Graph, Node, Shape, Value, inverse_permutation
 from onward.ir.schema import RESHAPES
 from onward.ir.types import FLOAT32
+from onward.passes.fusion.loops.access import Access
 from onward.passes.layout import peel
 
 _PRODUCTS = ("Gemm", "MatMul", "com.microsoft.FusedMatMul")
@@ -48,11 +48,13 @@ class _Product:
         y *= self.alpha
         return y if self.addend is None or not self.beta else y + self.addend * self.beta
 
-    def kernel(self, machine: Machine, written: View, shape: Shape) -> Value:
+    def kernel(self, machine: Machine, written: Access, shape: Shape) -> Value:
         (a, of_a), (b, of_b) = (matrices_of(x, (*self.shape[:-2], *x.shape[-2:])) for x in (self.a, self.b))
         addend, of_addend = (None, 1) if self.addend is None else matrices_of(self.addend, self.shape)
         alpha, beta = self.alpha * of_a * of_b, self.beta * of_addend
-        return contract(machine, a, b, written.layout(), shape, alpha=alpha, addend=addend, beta=beta)
+        return contract(
+            machine, a, b, layout_of(written, self.shape), shape, alpha=alpha, addend=addend, beta=beta
+        )
 
 
 def lower_matmuls(graph: Graph, machine: Machine) -> Graph:
@@ -65,7 +67,7 @@ def lower_matmuls(graph: Graph, machine: Machine) -> Graph:
             if (found := product.by_library(machine)) is not None:
                 return found.reshape(y.shape)
             lowered[y] = product
-            return product.kernel(machine, View.dense(product.shape), y.shape)
+            return product.kernel(machine, Access.dense(y.size), y.shape)
         x = node.inputs[0] if node.inputs else None
         if x is None or x not in lowered or graph.uses(x) > 1:
             return None
@@ -74,8 +76,8 @@ def lower_matmuls(graph: Graph, machine: Machine) -> Graph:
             lowered[y] = product
         elif node.op == "Transpose":
             back = inverse_permutation(peel(y)[1])
-            written = View.dense(y.shape).transpose(back).reshape(product.shape)
-            if written and written.has_runs:
+            written = Access.dense(y.size).transposed(y.shape, back)
+            if written and is_contiguous(written, product.shape):
                 return product.kernel(machine, written, y.shape)
         return None
 
@@ -86,22 +88,10 @@ def _product(node: Node, inputs: Sequence[Value | None]) -> _Product | None:
     a, b, addend = (*inputs, None)[:3]
     assert a is not None and b is not None
     y, attrs = node.outputs[0], node.attrs
-    if y.dtype != FLOAT32 or y.static or not all(map(_fits, (a, b, y))):
+    if y.dtype != FLOAT32 or y.static or not all(map(fits, (a, b, y))):
         return None
     if attrs.get("transBatchA") or attrs.get("transBatchB"):
         return None
     a = a.unsqueeze(0) if a.ndim == 1 else a.mT if attrs.get("transA") else a
     b = b.unsqueeze(1) if b.ndim == 1 else b.mT if attrs.get("transB") else b
     return _Product(a, b, addend, attrs.get("alpha", 1), attrs.get("beta", 1))
-
-
-def _fits(x: Value) -> bool:
-    return all(size > 0 for size in x.shape) and x.size < MOST_ELEMENTS
-
-
-def matrices_of(x: Value, shape: Shape) -> tuple[Matrices, float]:
-    """With the factor that their elements lack."""
-    data, view, factor = origin_of(x)
-    if not _fits(data) or not view.has_runs:
-        data, view, factor = Origin.itself(x)
-    return Matrices(data, view.expand(shape).layout()), factor
