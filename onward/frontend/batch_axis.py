@@ -24,13 +24,13 @@ def with_dynamic_batch(traces: Mapping[int, onnx_ir.Model]) -> onnx_ir.Model:
     """Changes the first of the traces and returns it."""
     sizes, graphs = list(traces), [model.graph for model in traces.values()]
     graph = graphs[0]
-    if any(_outline(other) != _outline(graph) for other in graphs[1:]):
+    if any(_structure(other) != _structure(graph) for other in graphs[1:]):
         raise NotUniformError("its ops depend on the batch size")
     interface = [(values[0], _dynamic_shape(values, sizes)) for values in _interfaces(graphs)]
     builder = _Builder(graph, next((v for v, shape in interface if shape[:1] == (BATCH,)), None), sizes)
     for literals in list(zip(*(g.initializers.values() for g in graphs), strict=True)):
         arrays = [np.asarray(literal.const_value) for literal in literals]
-        if not all(np.array_equal(a, arrays[0], equal_nan=a.dtype.kind == "f") for a in arrays[1:]):
+        if not all(_equal(array, arrays[0]) for array in arrays[1:]):
             literals[0].replace_all_uses_with(builder.compute(arrays))
             graph.initializers.pop(str(literals[0].name))
     if builder.nodes:
@@ -46,7 +46,13 @@ def with_dynamic_batch(traces: Mapping[int, onnx_ir.Model]) -> onnx_ir.Model:
     return traces[sizes[0]]
 
 
-def _outline(graph: onnx_ir.Graph) -> list[Any]:
+def _equal(a: Array, b: Array) -> bool:
+    """Weights are the same memory in every trace, and need not be read."""
+    same = a.__array_interface__ == b.__array_interface__
+    return same or np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+
+
+def _structure(graph: onnx_ir.Graph) -> list[Any]:
     return [
         (
             node.op_type,

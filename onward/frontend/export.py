@@ -19,10 +19,10 @@ from onward.frontend.trace import EXPORTING, NeedsDataError, Trace, unused_name
 from onward.ir import Graph, TensorType, to_model
 from onward.runtime import exclusive, explaining_out_of_memory
 
-# Two sizes give a line through each constant that depends on the batch, and the third tests it.
+# Two batch sizes fit a linear function to each constant that depends on the batch. The third checks it.
 _PROBED_BATCHES = (5, 7, 12)
 
-# For a model that trains across ranks: joins their weights, and says whether this rank writes the file.
+# For a model that trains across ranks: gathers the weights, and returns whether this rank writes the file.
 before_export: WeakKeyDictionary[Module, Callable[[], bool]] = WeakKeyDictionary()
 
 
@@ -35,7 +35,7 @@ def export(
 ) -> None:
     """Writes the model with its current weights. `example` is an input, for a model that has seen none.
 
-    An imported model goes back as it came. Any other gets a dynamic first axis, `batch`.
+    An imported model keeps its graph. Any other gets a dynamic first axis, `batch`.
     """
     with exclusive(), explaining_out_of_memory():  # so that all weights are those of one step
         if model in before_export and not before_export[model]():

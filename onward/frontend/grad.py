@@ -1,5 +1,6 @@
 """The gradient of a model, as a model."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
@@ -11,6 +12,7 @@ from onnx_ir.passes.common import InlinePass
 from onward.backends import STANDARD
 from onward.errors import OnwardError, ShapeError, UnsupportedError
 from onward.frontend.imported.files.reading import Source, read_model
+from onward.frontend.nn.module import listed
 from onward.ir import Graph, Shape, TensorType, Value, full, placeholder, to_proto
 from onward.ir.garbage import collecting_rarely
 from onward.ir.reading import Reader
@@ -18,10 +20,6 @@ from onward.ir.writing import require_standard
 from onward.passes import gradients, prepare
 from onward.passes.float32_fallback import fall_back_to_float32
 from onward.runtime import exclusively, explaining_out_of_memory
-
-__all__ = ["grad"]
-
-_NAMES_SHOWN = 12
 
 
 @exclusively
@@ -64,7 +62,7 @@ def grad(
         outputs = {name: output for name, output in outputs.items() if output.is_float}
     forward = Graph({name: values[value] for name, value in (inputs | sources).items()}, outputs)
 
-    backward = fall_back_to_float32(STANDARD.finish(_product(forward, list(sources))))
+    backward = fall_back_to_float32(STANDARD.finish(_vjp(forward, list(sources))))
     proto = _with_weights(backward, weights)
     require_standard((entry.domain for entry in proto.opset_import), "The gradient")
     return proto
@@ -91,11 +89,11 @@ def _choose(
 ) -> dict[str, onnx_ir.Value]:
     chosen = [names] if isinstance(names, str) else list(names)
     if not chosen:
-        raise OnwardError(f"`{argument}` is empty. Name some of: {_listing(known)}.")
+        raise OnwardError(f"`{argument}` is empty. Name some of: {listed([*map(repr, known)])}.")
     for name in chosen:
         if name not in known:
-            choices = get_close_matches(str(name), known) or known
-            raise OnwardError(f"`{argument}`: the model has no {kind} {name!r}. It has: {_listing(choices)}.")
+            choices = [*map(repr, get_close_matches(str(name), known) or known)]
+            raise OnwardError(f"`{argument}`: the model has no {kind} {name!r}. It has: {listed(choices)}.")
     return {name: known[name] for name in chosen}
 
 
@@ -103,12 +101,6 @@ def _require_tensors(values: Mapping[str, onnx_ir.Value]) -> None:
     for name, value in values.items():
         if not isinstance(value.type, onnx_ir.TensorType | None):
             raise UnsupportedError(f"{name!r} is a {value.type}; a gradient takes and gives tensors only.")
-
-
-def _listing(names: Iterable[str]) -> str:
-    quoted = [repr(name) for name in names]
-    more = f" and {len(quoted) - _NAMES_SHOWN} more" if len(quoted) > _NAMES_SHOWN else ""
-    return ", ".join(quoted[:_NAMES_SHOWN]) + more or "none"
 
 
 def _input_types(
@@ -133,10 +125,8 @@ def _bind_axes(value: onnx_ir.Value, shape: Sequence[int], sizes: dict[str, int]
         raise ShapeError(f"{given}; a shape is a list of whole numbers, none negative.")
     if value.shape is None:
         return
-    if len(shape) != len(value.shape):
-        raise ShapeError(f"{given}, but the model declares {value.shape}.")
-    for size, axis in zip(shape, value.shape, strict=True):
-        if isinstance(axis, int) and axis >= 0 and axis != size:
+    for size, axis in itertools.zip_longest(shape, value.shape):
+        if size is None or axis is None or (isinstance(axis, int) and 0 <= axis != size):
             raise ShapeError(f"{given}, but the model declares {value.shape}.")
         if not isinstance(axis, int) and axis.value:
             sizes.setdefault(axis.value, int(size))
@@ -150,7 +140,7 @@ def _declared_shape(value: onnx_ir.Value, sizes: Mapping[str, int]) -> Shape:
     return tuple(shape)
 
 
-def _product(forward: Graph, wrt: Sequence[str]) -> Graph:
+def _vjp(forward: Graph, wrt: Sequence[str]) -> Graph:
     _check_interface(forward, wrt)
     forward = prepare(forward)
     seeds = {f"grad_{name}": placeholder(output.type) for name, output in forward.outputs.items()}

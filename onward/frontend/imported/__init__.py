@@ -1,1 +1,1 @@
-"""Models from ONNX files: reading, replaying, changing and handing them back."""
+"""Models from ONNX files: reading, analysing, running, editing and exporting them."""

@@ -1,13 +1,16 @@
-"""Spells a final activation as one plain node, so that a loss can look through it to the logits."""
+"""Rewrites a model's final activation as a single node, so that a loss can take its logits."""
 
-from onward.ir import Node, Value, full, op, scalar_of
+from onward.ir import Value, full, op
 from onward.ir.schema import RESHAPES
+from onward.passes.patterns import Op, Scalar
 
 _ACTIVATIONS = ("LogSoftmax", "Sigmoid", "Softmax")
+# How scikit-learn's binary classifiers end: 1 - p beside p.
+_BINARY = Op("Concat", Op("Sub", Scalar(where=lambda one: one == 1), "p"), Op("Sigmoid", "logit", name="p"))
 
 
 def plain_activation(y: Value) -> Value:
-    """The same elements as `y`."""
+    """A value equal to `y`, with reshapes, transposes and logarithms folded into its activation."""
     node = y.node
     if node is None or y.static:
         return y
@@ -23,18 +26,7 @@ def plain_activation(y: Value) -> Value:
         order = node.attrs.get("perm") or tuple(reversed(range(y.ndim)))
         attrs = {name: order.index(axis % y.ndim) for name, axis in activation.attrs.items()}
         return op[activation.op](activation.operands[0].transpose(order), **attrs)
-    if node.op == "Concat" and (logit := _two_sides(node)) is not None:
-        axis = node.attrs["axis"]
+    if (found := _BINARY.match(y)) and found["p"].shape[axis := node.attrs["axis"]] == 1:
+        logit = found["logit"]
         return op.Softmax(op.Concat(full(logit.type, 0), logit, axis=axis), axis=axis)
     return y
-
-
-def _two_sides(concat: Node) -> Value | None:
-    """z, if the node joins 1 - sigmoid(z) and sigmoid(z), as scikit-learn's binary classifiers end."""
-    if len(concat.operands) != 2:
-        return None
-    rest, p = concat.operands[0].made_by("Sub"), concat.operands[1]
-    sigmoid = p.made_by("Sigmoid")
-    if rest is None or sigmoid is None or p.shape[concat.attrs["axis"]] != 1:
-        return None
-    return sigmoid.operands[0] if scalar_of(rest.operands[0]) == 1 and rest.operands[1] is p else None

@@ -1,4 +1,4 @@
-"""Rebatching a file, after a check that each row's result does not depend on the other rows."""
+"""Checks that the rows of a batch are independent, before a file is run at another batch size."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,6 +9,7 @@ import onnx_ir
 from onward.backends import BackendChoice
 from onward.errors import OnwardError, ShapeError
 from onward.frontend.imported.analysis.analysis import Analysis
+from onward.frontend.imported.analysis.randomness import DRAWS
 from onward.frontend.imported.analysis.structure import downstream, label_of
 from onward.frontend.imported.interface import port_of
 from onward.frontend.imported.rebatch import Rebatcher
@@ -17,12 +18,11 @@ from onward.frontend.jit.compiled import Compiled
 from onward.frontend.tensor import Tensor
 from onward.frontend.trace import Trace
 from onward.ir import Array, TensorType, Value
-from onward.ir.schema import RANDOM
 from onward.ir.types import FLOATS
 from onward.runtime import CPU, count_threads
 
 Types = Mapping[onnx_ir.Value, TensorType]
-# Far above the rounding that another order of summation brings, and far below any real mixing.
+# Far above the rounding error of another summation order, and far below any real mixing of rows.
 _TOLERANCE = 1e-3
 
 
@@ -55,9 +55,7 @@ def _batch_axis(value: onnx_ir.Value, type_: TensorType, fixed: int, rows: int) 
 
 def _resized(types: Types, axes: Mapping[onnx_ir.Value, int | None], rows: int) -> Types:
     return {
-        value: TensorType(
-            dtype, tuple(rows if axis == axes[value] else size for axis, size in enumerate(shape))
-        )
+        value: TensorType(dtype, tuple(rows if i == axes[value] else size for i, size in enumerate(shape)))
         for value, (dtype, shape) in types.items()
     }
 
@@ -76,9 +74,9 @@ def _check(
     """Compares every tensor, since weights of zero or a saturated output could hide the mixing."""
     rebatcher = Rebatcher(reference.values, fixed, fixed + 2)
     batched = _trace(file, types, rebatcher)
-    draws = (node.outputs[0] for node in file.nodes if node.op_type in RANDOM - {"Dropout"})
-    steady = file.data - downstream(file.nodes, draws)
-    watched = {v: n for n in file.graph for v in n.outputs if v in steady and v in batched.values}
+    draws = (node.outputs[0] for node in file.nodes if node.op_type in DRAWS)
+    deterministic = file.data - downstream(file.nodes, draws)
+    watched = {v: n for n in file.graph for v in n.outputs if v in deterministic and v in batched.values}
     places = {value: rebatcher.place(value, batched.values[value]) for value in watched}
     floats = [value for value in watched if batched.values[value].is_float]
     random = np.random.default_rng(0)

@@ -17,8 +17,6 @@ from onward.frontend.imported.surgery.sharing import Tied
 from onward.ir import Shape
 from onward.runtime import exclusively, explaining_out_of_memory
 
-__all__ = ["Inspection", "WeightInfo", "inspect"]
-
 
 @dataclass(frozen=True)
 class WeightInfo:
@@ -78,5 +76,4 @@ def _describe(weight: Weight) -> WeightInfo:
         reason += f", through adapters of rank {weight.holder.a.shape[0]}"
     elif isinstance(weight.holder, Tied):
         reason += ", tied to another weight"
-    stored = weight.stored
-    return WeightInfo(weight.name, str(stored.dtype), stored.shape, role, not weight.trains, reason)
+    return WeightInfo(weight.name, str(weight.dtype), weight.stored.shape, role, not weight.trains, reason)

@@ -20,7 +20,7 @@ _CLASSES = re.compile(r"((n|num)_?)?(class(es)?|labels?|tags?|vocab)(_size)?", r
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output. A dimension is a size, a name or None; `shape` is None if the rank is open."""
+    """An input or an output. A dimension is a size, a name or None; `shape` is None for an unknown rank."""
 
     name: str
     dtype: str
@@ -32,9 +32,8 @@ class Port:
 
 
 def port_of(value: onnx_ir.Value) -> Port:
-    return Port(
-        str(value.name), _type_name(value), None if value.shape is None else tuple(map(_dim, value.shape))
-    )
+    shape = None if value.shape is None else tuple(map(_dim, value.shape))
+    return Port(str(value.name), _type_name(value), shape)
 
 
 def _dim(dim: int | onnx_ir.SymbolicDim) -> int | str | None:
@@ -56,7 +55,7 @@ def _type_name(value: onnx_ir.Value) -> str:
 
 
 def named_class_axis(output: Port, inputs: Sequence[Port]) -> int | None:
-    """Axis 1 or the last: the one that is named for classes, or whose rival is named like an input's axis."""
+    """Axis 1 or the last: the one with a name like `classes`, or the only one not named as in an input."""
     if output.shape is None or len(output.shape) < 3:
         return None
     dims = {axis: output.shape[axis] for axis in (1, len(output.shape) - 1)}
@@ -120,14 +119,12 @@ def host_array(port: Port, given: Any, wanted: DType) -> Array:
 
 
 def changed_batch(ports: Sequence[Port], shapes: Sequence[Shape]) -> tuple[int, int] | None:
-    """(the batch size that the file fixes, the given one), if they differ. Any other misfit is an error."""
+    """The file's fixed batch size and the given one, if they differ. Any other mismatch is an error."""
     declared = [(p, p.shape, shape) for p, shape in zip(ports, shapes, strict=True) if p.shape is not None]
     leading = ((dims[0], shape[0]) for _, dims, shape in declared if dims and shape)
     batch = next(((size, given) for size, given in leading if isinstance(size, int) and size != given), None)
     for port, dims, shape in declared:
-        misfits = [
-            pair for pair in zip(dims, shape, strict=False) if isinstance(pair[0], int) and pair[0] != pair[1]
-        ]
-        if len(dims) != len(shape) or misfits not in ([], [batch]):
+        wrong = [(dim, n) for dim, n in zip(dims, shape, strict=False) if isinstance(dim, int) and dim != n]
+        if len(dims) != len(shape) or wrong not in ([], [batch]):
             raise ShapeError(f"The input {port.name!r} takes {port}, not the shape {list(shape)}.")
     return batch

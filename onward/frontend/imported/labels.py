@@ -27,7 +27,7 @@ def find_labels(graph: onnx_ir.Graph) -> Labels | None:
 
 
 def own_labels(labels: Labels | None) -> Labels:
-    """None of them, if they are only the positions 0, 1, 2 and so on."""
+    """The labels, or an empty tuple if they are just the indices 0, 1, 2 and so on."""
     return () if not labels or labels == tuple(range(len(labels))) else labels
 
 
@@ -37,6 +37,7 @@ def _names_outputs(node: onnx_ir.Node) -> bool:
 
 
 def _looked_up(node: onnx_ir.Node) -> Labels | None:
+    """The labels in a table that the node indexes with the result of an ArgMax."""
     if node.op_type not in ("ArrayFeatureExtractor", "Gather", "CategoryMapper", "LabelEncoder"):
         return None
     if not made_by(origin(operands(node)[-1], ("Cast", "Identity", *RESHAPES)), "ArgMax"):
@@ -50,15 +51,12 @@ def _looked_up(node: onnx_ir.Node) -> Labels | None:
     held = {name: attribute.value for name, attribute in node.attributes.items()}
     names = held.get("values_strings") or held.get("cats_strings") or held.get("values_int64s") or ()
     known = dict(zip(held.get("keys_int64s") or held.get("cats_int64s") or (), names, strict=False))
-    return (
-        tuple(known[i] for i in range(len(known)))
-        if known.keys() == set(range(len(known))) and known
-        else None
-    )
+    indices = range(len(known))
+    return tuple(known[i] for i in indices) if known and known.keys() == set(indices) else None
 
 
 def indices_of(target: Array, labels: Labels) -> Array:
-    """Class numbers for a target that holds labels. Floats stay, as do numbers for named classes."""
+    """Maps labels to class indices. Floats are left as they are, as are integers if the labels are text."""
     if target.dtype.kind in "OUS":
         target, known = as_text(target), np.array(labels).astype(str)
     elif target.dtype.kind in "iu" and isinstance(labels[0], int) and own_labels(labels):

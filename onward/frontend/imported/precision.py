@@ -1,4 +1,4 @@
-"""Files in other floating-point types are trained in float32, and go back in their own."""
+"""Files in other floating-point types are trained in float32, and exported in their own type."""
 
 import warnings
 
@@ -15,7 +15,7 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 class Precision:
     def __init__(self, *, narrow_doubles: bool) -> None:
-        """Doubles are left alone in a file that uses them only on the side, as for exact indices."""
+        """Without `narrow_doubles`, float64 is kept, as for a file that only computes indices with it."""
         self._replaced = {BFLOAT16, FLOAT16, *([FLOAT64] if narrow_doubles else [])}
         self._codes = {onnx.helper.np_dtype_to_tensor_dtype(dtype) for dtype in self._replaced}
 
@@ -34,7 +34,7 @@ class Precision:
 
 
 def converted(array: Array, dtype: DType, name: str | None = None) -> Array:
-    """Finite numbers stay finite. If `name` is given, clipping them draws a warning."""
+    """Casts, and clips numbers that would overflow. If `name` is given, clipping raises a warning."""
     if array.dtype == dtype:
         return array
     with np.errstate(over="ignore"):

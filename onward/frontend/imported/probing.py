@@ -1,4 +1,4 @@
-"""Replaying a file on made-up shapes, to learn the shapes of its tensors before there is any data."""
+"""Traces a file on dummy inputs, to learn the shapes of its tensors before there is any data."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from onward.ir import Array, Value, type_of
 
 # A batch size that no other axis is likely to have.
 ROWS = 3
-# What the other dynamic axes are tried at: a short text, a common image, and small and odd sizes.
+# The sizes to try for the other dynamic axes: a short text, a common image, and small and odd sizes.
 SIZES = (32, 224, 8, 1)
 
 
@@ -28,10 +28,9 @@ class Probe(NamedTuple):
 
 def probes(file: Analysis) -> Iterator[Probe]:
     """Replays that are ready to run, each with other sizes for the dynamic axes."""
-    open_axes = any(not isinstance(dim, int) for port in file.inputs for dim in (port.shape or ())[1:])
-    for size in SIZES if open_axes else SIZES[:1]:
+    for size in SIZES if file.has_dynamic_axes else SIZES[:1]:
         try:
-            arrays = file.host_inputs(_made_up(file, size))
+            arrays = file.host_inputs(_dummy_inputs(file, size))
         except OnwardError:
             continue
         with Trace().active() as trace:
@@ -66,7 +65,7 @@ def declare_outputs(file: Analysis) -> None:
             value.shape = onnx_ir.Shape([None] * values[flat].ndim) if value.shape is None else value.shape
 
 
-def _made_up(file: Analysis, size: int) -> dict[int | str, Array]:
+def _dummy_inputs(file: Analysis, size: int) -> dict[int | str, Array]:
     batch_names = {port.shape[0] for port in file.inputs if port.shape} - {None}
 
     def array(port: Port) -> Array:
@@ -74,9 +73,8 @@ def _made_up(file: Analysis, size: int) -> dict[int | str, Array]:
             dim if isinstance(dim, int) else ROWS if axis == 0 or dim in batch_names else size
             for axis, dim in enumerate(port.shape or ())
         ]
-        return np.broadcast_to(
-            np.array("a") if port.dtype == "string" else np.zeros((), file.dtypes[port.name]), shape
-        )
+        element = np.array("a") if port.dtype == "string" else np.zeros((), file.dtypes[port.name])
+        return np.broadcast_to(element, shape)
 
     known = (port for port in file.inputs if port.dtype == "string" or port.name in file.dtypes)
     return {port.name: array(port) for port in known if port.shape is not None}

@@ -24,7 +24,7 @@ _MAKE_NUMBERS = frozenset(
 
 
 class TextHead:
-    """The nodes from a model's text inputs to the first numbers, which ONNX Runtime runs as the file says."""
+    """The nodes that turn a model's text inputs into numbers. ONNX Runtime runs them unchanged."""
 
     def __init__(self, model: onnx_ir.Model) -> None:
         self._model = model
@@ -40,9 +40,7 @@ class TextHead:
                     text.update(node.outputs)
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        feeds = {
-            wanted.name: _as_fed(inputs[wanted.name], wanted.type) for wanted in self._session.get_inputs()
-        }
+        feeds = {port.name: _as_fed(inputs[port.name], port.type) for port in self._session.get_inputs()}
         try:
             arrays = self._session.run(None, feeds)
         except Exception as error:  # ORT's errors share no base class
@@ -63,9 +61,8 @@ def _makes_numbers(node: onnx_ir.Node) -> bool:
         return bool(node.attributes["to"].value != onnx_ir.DataType.STRING)
     if node.op_type == "LabelEncoder":
         table = node.attributes.get("values_tensor")
-        return "values_strings" not in node.attributes and (
-            table is None or table.as_tensor().dtype != onnx_ir.DataType.STRING
-        )
+        is_text = table is not None and table.as_tensor().dtype == onnx_ir.DataType.STRING
+        return not is_text and "values_strings" not in node.attributes
     return node.op_type in _MAKE_NUMBERS
 
 
@@ -84,7 +81,7 @@ def as_text(array: Array) -> Array:
 
 
 class Vocabulary:
-    """Numbers the texts that a model holds, such as the names of its classes."""
+    """Assigns an integer to each string that a model holds, such as the name of a class."""
 
     def __init__(self) -> None:
         self._codes: dict[str, int] = {}

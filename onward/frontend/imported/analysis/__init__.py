@@ -1,1 +1,1 @@
-"""What is worked out about a file's graph before it sees data."""
+"""Static analysis of an imported graph: which tensors are weights, and what prevents training."""

@@ -1,4 +1,4 @@
-"""Everything that is worked out about a file before it sees data. A change to the graph makes a new one."""
+"""A model file together with the results of analysing it. Editing the graph makes a new `Analysis`."""
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -20,7 +20,7 @@ from onward.ir.types import FLOAT64
 
 class Analysis:
     def __init__(self, original: onnx_ir.Model, earlier: Iterable[Weight] = ()) -> None:
-        """Neither `original` nor `model`, which is the same without functions, is ever changed."""
+        """`model` is `original` with its functions inlined. Neither graph is ever changed."""
         self.original = original
         self.model = inlined(original)
         self.graph = self.model.graph
@@ -30,7 +30,7 @@ class Analysis:
         self.several_outputs = outputs_type([port.name for port in self.outputs])
         self.labels = find_labels(self.graph)
         self.text_head = TextHead(self.model)
-        # What a trace is given: the numeric inputs, and the numbers that were made of the others.
+        # A trace's inputs: the numeric inputs of the file, and the encodings of its text inputs.
         numeric = [value for value in data_inputs(self.graph) if port_of(value).dtype not in TEXT]
         self.feeds = {str(value.name): value for value in (*numeric, *self.text_head.outputs)}
         doubles = any(port.dtype == "float64" for port in self.inputs) or any(
@@ -63,6 +63,15 @@ class Analysis:
             inputs |= self.text_head(inputs)
         return {name: inputs[name] for name in self.feeds}
 
+    @property
+    def parameters(self) -> list[Weight]:
+        return [weight for weight in self.weights if weight.verdict.role == "parameter"]
+
+    @property
+    def has_dynamic_axes(self) -> bool:
+        """Whether an input has one besides its batch axis."""
+        return any(not isinstance(dim, int) for port in self.inputs for dim in (port.shape or ())[1:])
+
     @cached_property
     def classes(self) -> Labels | None:
         """The labels in the graph, or else the names that a run stored."""
@@ -88,5 +97,6 @@ class Analysis:
 
     @cached_property
     def labels_as_text(self) -> set[onnx_ir.Value]:
+        """The values that may hold text, which a trace represents by its number in `vocabulary`."""
         makers = [n for n in self.nodes if any(name.endswith("_strings") for name in n.attributes)]
         return downstream(self.nodes, [*(value for value, _ in self.texts), *(n.outputs[0] for n in makers)])

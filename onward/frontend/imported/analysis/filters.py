@@ -1,7 +1,7 @@
-"""Recognising the weights of convolutions and matrix products that a formula made.
+"""Recognises convolution and matmul weights that were computed by a formula and not learned.
 
-Each test asks for an exact structure that neither training nor a random draw produces. Layers also start
-from one value throughout, or from the identity, so those alone prove nothing.
+Each test looks for an exact structure that neither training nor random initialisation produces. Layers are
+also initialised to a constant or to the identity, so those alone prove nothing.
 """
 
 import re
@@ -24,17 +24,18 @@ _COLOUR_ROWS = np.sort(
 
 
 def fixed_filter(name: str, weight: Array, *, convolves: bool) -> str | None:
-    """What `weight` is, if a formula made it."""
+    """A description of `weight` if it is such a fixed filter, and otherwise None."""
     if not np.isfinite(weight.flat[:_SAMPLE]).all():
         return None
-    if convolves and weight.ndim < 3:  # one kernel, which the graph gives its other axes
+    if convolves and weight.ndim < 3:  # a single kernel, which the graph reshapes
         weight = weight[None, None]
     if convolves and (found := _fixed_kernels(weight)):
         return found
     matrix = weight.reshape(len(weight), -1) if convolves else np.atleast_2d(weight.squeeze())
     if matrix.ndim != 2:
         return None
-    may_be_colours = matrix.size <= 12 and (convolves or not is_uniform(matrix))  # a blend starts at a third
+    # A learned average of three inputs starts at 1/3 each, like a conversion to grey.
+    may_be_colours = matrix.size <= 12 and (convolves or not is_uniform(matrix))
     if may_be_colours and (_converts_colours(matrix) or _converts_colours(matrix.T)):
         return "a conversion of colours"
     if is_uniform(matrix):
@@ -72,7 +73,7 @@ def _fixed_kernels(weight: Array) -> str | None:
 
 
 def _are_mirrored(kernels: Array) -> bool:
-    """Whether half a turn leaves each kernel as it is, or only changes its sign."""
+    """Whether each kernel is symmetric or antisymmetric under a rotation by 180 degrees."""
     kernels = kernels.astype(np.float64)
     misfits = [np.abs(kernels - sign * kernels[:, ::-1]).max(axis=1) for sign in (1, -1)]
     return bool((np.minimum(*misfits) <= 1e-5 * np.abs(kernels).max(axis=1)).all())
@@ -86,7 +87,7 @@ def _converts_colours(rows: Array) -> bool:
 
 
 def _is_one_to_one(matrix: Array) -> bool:
-    """Whether no row and no column has two elements that are not zero."""
+    """Whether each row and each column has at most one nonzero element."""
     if np.count_nonzero(matrix[0]) > 1:
         return False
     return all(np.count_nonzero(matrix, axis=axis).max() == 1 for axis in (0, 1))
@@ -115,15 +116,13 @@ def _are_waves(rows: Array) -> bool:
     power = np.abs(np.fft.rfft(rows * np.hanning(length) ** 2)) ** 2
     if len(np.unique(power.argmax(axis=1))) < 3:
         return False
-    # Over whole or half periods, a wave's size is symmetric. Otherwise most of its spectrum is still empty.
-    mirrored = any(
-        np.allclose(each, each[:, ::-1], atol=1e-3 * sizes.max()) for each in (sizes, sizes[:, 1:])
-    )
+    # A wave's magnitude is symmetric over whole or half periods. Other waves still have a sparse spectrum.
+    mirrored = any(np.allclose(x, x[:, ::-1], atol=1e-3 * sizes.max()) for x in (sizes, sizes[:, 1:]))
     return mirrored or bool((np.median(power, axis=1) < 1e-9 * power.max(axis=1)).all())
 
 
 def _are_bands(rows: Array) -> bool:
-    """Each row is one hump among zeros, and lies further along than the one before."""
+    """Whether each row is a single peak among zeros, further right than that of the row before."""
     if min(rows.shape) < 4 or (rows[:4] < 0).any() or rows.min() < 0:
         return False
     if rows[-1, 0] > 1e-6 * float(rows.max()):  # spares a large dense matrix the float64 copies below

@@ -1,4 +1,4 @@
-"""Signs that a file will not train as the network that it was exported from would."""
+"""Warnings that a file cannot train, or will train differently from the network it was exported from."""
 
 import re
 from collections import defaultdict
@@ -19,20 +19,16 @@ _RENAMED = re.compile(r"onnx::\w+|val_\d+|\d+")
 
 
 def findings(file: Analysis) -> list[str]:
-    parameters = [weight for weight in file.weights if weight.verdict.role == "parameter"]
-    torch = TorchHints(file.model)
-    by_exporter = [*_merged(parameters), *_copies(parameters)]
-    by_exporter += unlike_the_module(file)
-    advice = [KEEP_EVERYTHING] if by_exporter and torch.exported else []
+    by_exporter = [*_merged(file.parameters), *_copies(file.parameters), *unlike_the_module(file)]
+    advice = [KEEP_EVERYTHING] if by_exporter and TorchHints(file.model).exported else []
     others = filter(None, [blocked_by_quantization(file), file.randomness])
-    return [*by_exporter, *advice, *_filter_banks(file, parameters), *others]
+    return [*by_exporter, *advice, *_filter_banks(file), *others]
 
 
 def unlike_the_module(file: Analysis) -> list[str]:
     """Why the weights cannot go back into the PyTorch module that the file was exported from."""
-    parameters = [weight for weight in file.weights if weight.verdict.role == "parameter"]
     torch = TorchHints(file.model)
-    return [*_folded(file, parameters, torch), *_renamed(parameters)] if torch.exported else []
+    return [*_folded(file, torch), *_renamed(file.parameters)] if torch.exported else []
 
 
 def _merged(parameters: list[Weight]) -> Iterator[str]:
@@ -50,7 +46,7 @@ def _copies(parameters: list[Weight]) -> Iterator[str]:
         matrix = weight.stored
         if matrix.ndim != 2 or min(matrix.shape) < 2 or tables.is_uniform(matrix):
             continue
-        # What a matrix has in common with its transpose.
+        # Keyed by what a matrix has in common with its transpose, so that few are compared in full.
         earlier = alike[frozenset(matrix.shape), matrix.diagonal()[:8].tobytes()]
         for other in earlier[:8]:
             flipped = np.array_equal(other.stored.T, matrix)
@@ -64,14 +60,14 @@ def _copies(parameters: list[Weight]) -> Iterator[str]:
         earlier.append(weight)
 
 
-def _folded(file: Analysis, parameters: list[Weight], torch: TorchHints) -> Iterator[str]:
+def _folded(file: Analysis, torch: TorchHints) -> Iterator[str]:
     # The newer exporter lists every buffer; the older one renames the convolutions that it folds into.
     listed = sum(name.endswith("running_mean") for name in torch.kinds)
     left = sum(node.op_type == "BatchNormalization" for node in file.nodes)
-    renamed = (weight for weight in parameters if _RENAMED.fullmatch(weight.name) and weight.stored.ndim > 2)
+    renamed = (w for w in file.parameters if _RENAMED.fullmatch(w.name) and w.stored.ndim > 2)
     fused = sum(any(node.op_type == "Conv" for node in weight.values[0].consumers()) for weight in renamed)
-    # Without its list, the newer one shows by the bias that it adds to a layer.
-    fused += sum(weight.name.endswith(".weight_bias") for weight in parameters)
+    # Without that list, a fold by the newer exporter shows in the bias that it adds to the layer.
+    fused += sum(weight.name.endswith(".weight_bias") for weight in file.parameters)
     if (count := listed - left if torch.kinds else fused) > 0:
         yield (
             f"BatchNorm seems to be folded into {count} of the layers. They train as plain layers, without "
@@ -88,12 +84,11 @@ def _renamed(parameters: list[Weight]) -> Iterator[str]:
         )
 
 
-def _filter_banks(file: Analysis, parameters: list[Weight]) -> Iterator[str]:
-    for weight in parameters:
-        if weight.trains and weight.stored.ndim > 2 and tables.is_filter_bank(weight.stored):
-            layers = [node for node in readers_of(weight, file.data) if "Conv" in node.op_type]
-            if layers:
-                yield (
-                    f"{weight.name!r} holds windowed sines and cosines, the fixed filters of a Fourier "
-                    f"transform (STFT). To keep them, call `freeze({weight.name!r})` (--freeze)."
-                )
+def _filter_banks(file: Analysis) -> Iterator[str]:
+    for weight in file.parameters:
+        is_bank = weight.trains and weight.stored.ndim > 2 and tables.is_filter_bank(weight.stored)
+        if is_bank and any("Conv" in node.op_type for node in readers_of(weight, file.data)):
+            yield (
+                f"{weight.name!r} holds windowed sines and cosines, the fixed filters of a Fourier "
+                f"transform (STFT). To keep them, call `freeze({weight.name!r})` (--freeze)."
+            )

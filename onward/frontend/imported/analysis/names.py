@@ -1,4 +1,4 @@
-"""The names under which a pattern finds a weight or a node: its own, and those of the layers around it."""
+"""The names that a glob can match for a weight or a node: its own, and those of the layers around it."""
 
 import re
 from collections.abc import Container, Iterable
@@ -8,7 +8,6 @@ import onnx_ir
 from onward.frontend.imported.analysis.structure import label_of
 from onward.frontend.imported.analysis.torch_hints import module_path
 from onward.frontend.imported.analysis.weights import Weight
-from onward.frontend.nn.module import matches
 
 
 def readers_of(weight: Weight, data: Container[onnx_ir.Value]) -> list[onnx_ir.Node]:
@@ -31,10 +30,6 @@ def names_of_weight(weight: Weight, data: Container[onnx_ir.Value]) -> set[str]:
     readers = readers_of(weight, data)
     aliases = [str(node.outputs[0].name) for node in readers if node.op_type == "Identity"]
     return _with_layers([weight.name, *aliases]).union(*map(names_of_node, readers))
-
-
-def any_matches(names: Iterable[str], pattern: str, prefix: str = "") -> bool:
-    return any(matches(prefix + name, pattern) for name in names)
 
 
 def _with_layers(names: Iterable[str]) -> set[str]:

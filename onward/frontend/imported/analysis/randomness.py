@@ -1,4 +1,4 @@
-"""Random draws that an export in training mode has left in a file."""
+"""Finds the random ops that an export in training mode has left in a file."""
 
 import math
 from collections.abc import Container, Iterator, Sequence
@@ -10,7 +10,7 @@ from onward.frontend.imported.analysis.structure import label_of, made_by, opera
 from onward.frontend.imported.analysis.uses import VIEWS
 from onward.ir.schema import RANDOM
 
-_DRAWS = RANDOM - {"Dropout"}
+DRAWS = RANDOM - {"Dropout"}
 _COPIES = ("Cast", "CastLike", "Identity")
 
 
@@ -23,8 +23,8 @@ class Drop(NamedTuple):
 
 
 def find_drops(graph: onnx_ir.Graph) -> dict[onnx_ir.Node, Drop]:
-    """By the node that gives the result. Without the division, nothing says what inference should do."""
-    if not any(node.op_type in _DRAWS for node in graph):
+    """Keyed by the node that gives the result. A mask without `/ keep` has no known inference form."""
+    if not any(node.op_type in DRAWS for node in graph):
         return {}
     found: dict[onnx_ir.Node, Drop] = {}
     for node in graph:
@@ -34,9 +34,9 @@ def find_drops(graph: onnx_ir.Graph) -> dict[onnx_ir.Node, Drop]:
 
 
 def randomness_warning(nodes: Sequence[onnx_ir.Node], drops: Container[onnx_ir.Node]) -> str | None:
-    """For the draws that inference still makes."""
-    draws = [node for node in nodes if node.op_type in _DRAWS]
-    if labels := [label_of(node) for node in draws if _matters(node, drops)]:
+    """A warning if random ops other than `drops` reach an output."""
+    draws = [node for node in nodes if node.op_type in DRAWS]
+    if labels := [label_of(node) for node in draws if _reaches_output(node, drops)]:
         return (
             f"The model draws random numbers outside training too ({some(labels)}), so its answers and "
             "scores vary from run to run. Unless it is meant to sample, export it in evaluation mode."
@@ -44,7 +44,7 @@ def randomness_warning(nodes: Sequence[onnx_ir.Node], drops: Container[onnx_ir.N
     return None
 
 
-def _matters(draw: onnx_ir.Node, drops: Container[onnx_ir.Node]) -> bool:
+def _reaches_output(draw: onnx_ir.Node, drops: Container[onnx_ir.Node]) -> bool:
     pending, seen = list(draw.outputs), {draw}
     while pending:
         if (value := pending.pop()).is_graph_output():
@@ -56,7 +56,7 @@ def _matters(draw: onnx_ir.Node, drops: Container[onnx_ir.Node]) -> bool:
 
 
 def _drops(node: onnx_ir.Node) -> Iterator[Drop]:
-    """The scale may be applied to the product, to the mask or to the data."""
+    """The ways to read a node as a `Drop`. The scale may be on the result, the mask or the data."""
     product, scale = _unscaled(node.outputs[0])
     if where := made_by(product, "Where"):
         mask, x, other = operands(where)

@@ -1,9 +1,10 @@
-"""Tells parameters from statistics and from constants, and says why."""
+"""Classifies each stored float tensor as a parameter, a running statistic or a constant, with a reason."""
 
 import re
 from typing import Literal, NamedTuple
 
 import onnx_ir
+from onnx_ir.convenience import get_const_tensor
 
 from onward.frontend.imported.analysis import tables
 from onward.frontend.imported.analysis.filters import fixed_filter
@@ -22,14 +23,14 @@ _LEARNED_NAME = re.compile(r"weight|bias|gamma|beta$|token$|embed|temperature|lo
 _FIXED_NAME = re.compile(
     r"mask|cst\d*$|(^|_)(mean|std|var|variance|eps|epsilon|anchors?|grid|strides?|pe)(_\d+)?$", re.I
 )
-_SPREAD_NAME = re.compile(r"(^|[._])log|std|sigma|(^|[._])var", re.IGNORECASE)
-_MADE_UP_NAME = re.compile(r"onnx::|/|\d+$|(val|const|zeros|ones|full|expand)([_\d]|ant|$)", re.IGNORECASE)
+_DEVIATION_NAME = re.compile(r"(^|[._])log|std|sigma|(^|[._])var", re.IGNORECASE)
+_GENERATED_NAME = re.compile(r"onnx::|/|\d+$|(val|const|zeros|ones|full|expand)([_\d]|ant|$)", re.IGNORECASE)
 
 
 class Verdict(NamedTuple):
     role: Role
     reason: str
-    # A constant that stands where a parameter could. State dicts and checkpoints hold it, as they would that.
+    # Set for a constant in a place where a parameter could be. State dicts and checkpoints include it.
     saved: bool = False
 
 
@@ -57,13 +58,13 @@ class Judge:
         if use.kind == Kind.STATISTIC:
             return Verdict("statistic", f"running {'mean' if use.position == 3 else 'variance'} of BatchNorm")
         if use.kind == Kind.FIXED:
-            return _constant(_place(use))
+            return _constant(_describe_use(use))
         verdict = self._by_use(value, array, use)
         reason = self._fixed_anyway(value, array, use) if verdict.role == "parameter" else None
         return Verdict("constant", reason, saved=True) if reason else verdict
 
     def _fixed_anyway(self, value: onnx_ir.Value, array: Array, use: Use) -> str | None:
-        """ONNX does not say what was trained, and PyTorch lists its frozen parameters with the others."""
+        """Why an apparent parameter is a constant. Files do not record which weights were frozen."""
         name = str(value.name)
         if value in self._scales:
             return "scale or zero point of a quantisation"
@@ -79,7 +80,7 @@ class Judge:
         if verdict := self._by_exporter(value, array, use) or _by_formula(array):
             return verdict
         if use.kind == Kind.LAYER and use.direct:
-            return _parameter(_place(use))
+            return _parameter(_describe_use(use))
         if tables.is_mask(array):
             return _constant("a mask")
         if use.direct and _is_bias(use, array):
@@ -91,8 +92,8 @@ class Judge:
             return Verdict("parameter" if kind == "parameter" else "constant", f"a {kind} in PyTorch")
         if self.torch.exported and self._weights_are_initializers and made_by(value, "Constant"):
             return _constant("a Constant node, which PyTorch never makes of a parameter")
-        made_up = self.torch.lists_parameters and _MADE_UP_NAME.match(str(value.name))
-        if made_up and use.kind == Kind.LAYER and tables.is_uniform(array):
+        generated = self.torch.lists_parameters and _GENERATED_NAME.match(str(value.name))
+        if generated and use.kind == Kind.LAYER and tables.is_uniform(array):
             return _constant("filled in by PyTorch's exporter")
         return None
 
@@ -103,17 +104,16 @@ class Judge:
             return _parameter("named like a parameter")
         if _FIXED_NAME.search(last_word):
             return _constant("named like a constant")
-        # PyTorch names a number only if the module holds it.
-        if array.size == 1 and (
-            not self.torch.exported or self.torch.lists_parameters or _MADE_UP_NAME.match(name)
-        ):
+        # PyTorch gives a scalar a real name only if it is a member of the module.
+        held = self.torch.exported and not (self.torch.lists_parameters or _GENERATED_NAME.match(name))
+        if array.size == 1 and not held:
             return _constant("a single number")
         if self._weights_are_initializers and made_by(value, "Constant"):
             return _constant("a Constant node, in a file whose weights are initializers")
         if tables.is_grid(array):
             return _constant("a grid of round numbers")
         if use.kind == Kind.LAYER or use.node is None:
-            return _parameter(_place(use))
+            return _parameter(_describe_use(use))
         if reason := self._normalises(use.node, use.position, array):
             return _constant(reason)
         if tables.is_uniform(array) and not _starts_uniform(name, array, use.node):
@@ -142,11 +142,13 @@ def _by_formula(array: Array) -> Verdict | None:
 
 
 def _is_setting(name: str, array: Array) -> bool:
-    """A version or a size, unlike the spread that a policy returns beside its actions and learns."""
+    """A version or a size, as opposed to a learned output such as a policy's log standard deviation."""
     if "version" in name.lower():
         return True
     fresh = array.size > 1 and tables.is_uniform(array)
-    return tables.is_whole(array) and not (fresh or _LEARNED_NAME.search(name) or _SPREAD_NAME.search(name))
+    return tables.is_whole(array) and not (
+        fresh or _LEARNED_NAME.search(name) or _DEVIATION_NAME.search(name)
+    )
 
 
 def _fixed_in_layer(name: str, array: Array, layer: onnx_ir.Node, position: int) -> str | None:
@@ -155,7 +157,7 @@ def _fixed_in_layer(name: str, array: Array, layer: onnx_ir.Node, position: int)
         return fixed_filter(name, array, convolves=convolves and position == 1)
     # The offset of a colour conversion is a part of it. Behind any other fixed filter, a bias may be learned.
     weight = origin(operands(layer)[1])
-    stored = onnx_ir.convenience.get_const_tensor(weight)
+    stored = get_const_tensor(weight)
     if stored is None or stored.shape.numpy()[1:] != (3, 1, 1) or array.size != 3:
         return None
     return fixed_filter(str(weight.name), stored.numpy(), convolves=True)
@@ -176,15 +178,13 @@ def _fixed_operand(array: Array, node: onnx_ir.Node) -> str | None:
 
 
 def _is_bias(use: Use, array: Array) -> bool:
-    """Added to the product of a layer, with one element for each of its outputs."""
+    """Whether it is added to a linear layer's result, with one element for each output."""
     if use.node is None or use.node.op_type != "Add" or not tables.is_vector(array):
         return False
     layer = made_by(origin(operands(use.node)[1 - use.position]), *_LINEAR)
     if layer is None or len(operands(layer)) != 2:
         return False
-    weight = onnx_ir.convenience.get_const_tensor(
-        origin(operands(layer)[1], ("Cast", "Identity", "Transpose"))
-    )
+    weight = get_const_tensor(origin(operands(layer)[1], ("Cast", "Identity", "Transpose")))
     if array.size > 1:
         return weight is not None or made_by(operands(layer)[1], "Reshape") is not None
     shape = () if weight is None else weight.shape.numpy()
@@ -192,15 +192,15 @@ def _is_bias(use: Use, array: Array) -> bool:
 
 
 def _starts_uniform(name: str, array: Array, node: onnx_ir.Node) -> bool:
-    """Whether one value throughout is a parameter before training, such as a scale of ones."""
+    """Whether a tensor of equal elements is an untrained parameter, such as a scale of ones."""
     if node.op_type not in ("Add", "Concat", "Mul", "Sub", "Sum"):
         return False
     if any(reader.op_type == "Softmax" for reader in node.outputs[0].consumers()):
         return tables.is_vector(array)
-    return not _MADE_UP_NAME.match(name) or (node.op_type != "Concat" and tables.is_vector(array))
+    return not _GENERATED_NAME.match(name) or (node.op_type != "Concat" and tables.is_vector(array))
 
 
-def _place(use: Use) -> str:
+def _describe_use(use: Use) -> str:
     if use.node is None:
         return "returned by the graph"
     schema = schema_of(use.node.op_type)

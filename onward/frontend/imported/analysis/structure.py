@@ -1,6 +1,6 @@
-"""Questions about the graph of a file."""
+"""Queries on the graph of a model file."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import onnx_ir
 from onnx_ir.passes.common import InlinePass
@@ -16,10 +16,7 @@ _READ_SHAPE_ONLY = frozenset({"EyeLike", "Shape", "Size"})
 
 
 def inlined(model: onnx_ir.Model) -> onnx_ir.Model:
-    """A model whose layers read their weights directly; itself if they all do. Payloads are shared.
-
-    It has no local functions, and no Loop hands a stored tensor from trip to trip.
-    """
+    """The model without local functions and loop-carried weights. It shares its tensors with `model`."""
     if not model.functions and not any(map(carried_weights, model.graph.all_nodes())):
         return model
     flat = clone(model)
@@ -64,7 +61,7 @@ def made_by(value: onnx_ir.Value | None, *op_types: str) -> onnx_ir.Node | None:
 
 
 def origin(value: onnx_ir.Value, through: Sequence[str] = ("Identity", "Cast")) -> onnx_ir.Value:
-    """What `value` is a copy of."""
+    """The value that `value` was made from by a chain of the ops in `through`."""
     while node := made_by(value, *through):
         value = operands(node)[0]
     return value
@@ -76,14 +73,12 @@ def subgraphs(node: onnx_ir.Node) -> list[onnx_ir.Graph]:
 
 def live_nodes(graph: onnx_ir.Graph, outputs: Sequence[onnx_ir.Value] | None = None) -> list[onnx_ir.Node]:
     """The nodes that the outputs need, in order, each followed by those of its subgraphs."""
-    return list(_with_inner(Reader({}, {}).needed(graph, graph.outputs if outputs is None else outputs)))
+    needed = Reader({}, {}).needed(graph, graph.outputs if outputs is None else outputs)
+    return [each for node in needed for each in (node, *inner_nodes(node))]
 
 
-def _with_inner(nodes: Iterable[onnx_ir.Node]) -> Iterator[onnx_ir.Node]:
-    for node in nodes:
-        yield node
-        for body in subgraphs(node):
-            yield from body.all_nodes()
+def inner_nodes(node: onnx_ir.Node) -> list[onnx_ir.Node]:
+    return [each for body in subgraphs(node) for each in body.all_nodes()]
 
 
 def data_inputs(graph: onnx_ir.Graph) -> list[onnx_ir.Value]:
@@ -92,7 +87,7 @@ def data_inputs(graph: onnx_ir.Graph) -> list[onnx_ir.Value]:
 
 
 def downstream(nodes: Iterable[onnx_ir.Node], sources: Iterable[onnx_ir.Value]) -> set[onnx_ir.Value]:
-    """`sources` and the values whose elements depend on them. Control flow is taken to depend on them."""
+    """`sources` and the values whose elements depend on them, as all control flow is assumed to."""
     reached = set(sources)
     for node in nodes:
         bodies = subgraphs(node)
@@ -103,14 +98,12 @@ def downstream(nodes: Iterable[onnx_ir.Node], sources: Iterable[onnx_ir.Value]) 
 
 
 def answering_outputs(graph: onnx_ir.Graph) -> list[onnx_ir.Value]:
-    """The outputs, with those last that no input reaches, such as a stored version number."""
+    """The outputs. Those that depend on no input, such as a stored version number, come last."""
     data = downstream(live_nodes(graph), data_inputs(graph))
     return sorted(graph.outputs, key=lambda value: value not in data)
 
 
 def tensor_names(graph: onnx_ir.Graph) -> set[str]:
     graphs = (graph, *graph.subgraphs())
-    values = (value for g in graphs for node in g for value in node.outputs)
-    return {str(v.name) for v in values} | {
-        str(v.name) for g in graphs for v in (*g.inputs, *g.initializers.values())
-    }
+    given = [value for each in graphs for value in (*each.inputs, *each.initializers.values())]
+    return {str(value.name) for value in (*given, *(y for node in graph.all_nodes() for y in node.outputs))}

@@ -1,11 +1,11 @@
-"""Recognising, by their elements, the tensors that a formula made and no training did."""
+"""Recognises tensors that were computed by a formula and not learned, from their elements alone."""
 
 import numpy as np
 
 from onward.ir import Array
 
-# Masks add this much, or more, to the scores that they hide.
-_HIDING = 1e4
+# An additive attention mask holds numbers of at least this magnitude.
+_MASKED = 1e4
 _SAMPLE = 4096
 
 
@@ -22,7 +22,7 @@ def is_mask(array: Array) -> bool:
     sample = np.unique(array.reshape(-1)[:_SAMPLE])
     if len(sample) > 2 or len(levels := np.unique(array).astype(np.float64)) > 2:
         return False
-    return bool(np.abs(levels).max() >= _HIDING) or (levels.tolist() == [0, 1] and not is_vector(array))
+    return bool(np.abs(levels).max() >= _MASKED) or (levels.tolist() == [0, 1] and not is_vector(array))
 
 
 def is_grid(array: Array) -> bool:
@@ -32,7 +32,7 @@ def is_grid(array: Array) -> bool:
 
 
 def is_ramp(vector: Array) -> bool:
-    """Even steps, such as the centres of the bins whose mean a layer takes."""
+    """Evenly spaced numbers, such as the bin centres of a distribution whose mean a layer takes."""
     steps = np.diff(vector[:_SAMPLE].astype(np.float64))
     long_enough = len(vector) >= (4 if vector[0] == 0 else 8)
     return long_enough and bool(steps[0]) and np.allclose(steps, steps[0], rtol=1e-3, atol=0)
@@ -62,7 +62,7 @@ def is_whole(array: Array) -> bool:
 
 
 def is_window(array: Array) -> bool:
-    """A symmetric taper. A periodic one has one more element in front."""
+    """A window function, such as Hann's. A periodic one is symmetric without its first element."""
     if array.size < 8 or not is_vector(array) or is_uniform(array):
         return False
     taper = array.reshape(-1).astype(np.float64)

@@ -1,4 +1,4 @@
-"""What PyTorch's exporters leave in a file about the module that it came from."""
+"""Reads the metadata that PyTorch's exporters record about the original module."""
 
 import re
 
@@ -29,7 +29,7 @@ class TorchHints:
 
 
 def called_layer(node: onnx_ir.Node) -> str:
-    """The layer that made the node, if the newer exporter noted it. A second call of it has the same name."""
+    """The name of the submodule that made the node, if the newer exporter recorded it."""
     scopes = re.findall(r"'([^']*)'", node.metadata_props.get(_SCOPES, ""))
     return str(scopes[-2]) if len(scopes) > 1 else ""
 
@@ -40,7 +40,7 @@ def is_detach(node: onnx_ir.Node) -> bool:
 
 
 def padding_index(node: onnx_ir.Node) -> int | None:
-    """The row that an Embedding never trains, from the same notes."""
+    """An Embedding's `padding_idx`, the row that never trains, if the newer exporter recorded it."""
     found = _PADDED_EMBEDDING.search(node.metadata_props.get(CALL, ""))
     return int(found[1]) if found else None
 

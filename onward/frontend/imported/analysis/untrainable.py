@@ -11,7 +11,7 @@ QUANTIZED = (
 
 
 def blocked_by_quantization(file: Analysis) -> str | None:
-    """The warning for a file in which rounding lies behind a trainable weight."""
+    """A warning if the gradient of a trainable weight would have to pass through a rounding op."""
     rounding = [node for node in file.nodes if node.op_type in ROUNDING]
     trained = (value for weight in file.weights if weight.trains for value in weight.values)
     varying = downstream(file.nodes, trained) if rounding else set()
@@ -25,10 +25,9 @@ def blocked_by_quantization(file: Analysis) -> str | None:
 
 def why_untrainable(file: Analysis) -> str | None:
     """None if some weight trains."""
-    parameters = [weight for weight in file.weights if weight.verdict.role == "parameter"]
-    if any(weight.trains for weight in parameters):
+    if any(weight.trains for weight in file.parameters):
         return None
-    if parameters:
+    if file.parameters:
         return "No weight is trainable, since all are frozen. Unfreeze some."
     if is_quantized(file.nodes):
         return QUANTIZED

@@ -26,7 +26,7 @@ LAYER_INPUTS: dict[str, range | tuple[int, ...]] = {
     "Gather": (0,),
     "MultiHeadAttention": (0, 1, 2, 3),
 }
-# The further inputs that may hold something learned. Any op's first input may.
+# Other inputs that may be learned, besides the first input of any op.
 _OPERAND_INPUTS: dict[str, range | tuple[int, ...]] = {
     **dict.fromkeys(("Add", "BiasAdd", "Concat", "Div", "Max", "Mean", "Min", "Mul", "Sub", "Sum"), _ANY),
     **dict.fromkeys(("Loop", "Scan", "SequenceConstruct", "SequenceInsert", "Where"), _ANY),
@@ -38,12 +38,12 @@ _NO_GRADIENT = frozenset(
     """ArgMax ArgMin Cos DynamicQuantizeLinear Equal EyeLike Greater GreaterOrEqual Less LessOrEqual NonZero
     QuantizeLinear RandomNormalLike RandomUniformLike Range Shape Sin Size""".split()  # noqa: SIM905
 )
-# Ops that hand on each element as it is.
+# Ops that pass their elements through, at most rearranged or cast.
 VIEWS = ("Cast", "CastLike", "Identity", "Transpose", *sorted(RESHAPES))
 
 
 class Kind(IntEnum):
-    """Of several uses, the highest decides."""
+    """If a tensor has several uses, the highest kind decides its role."""
 
     FIXED = 0
     OPERAND = 1
@@ -78,19 +78,19 @@ class Uses:
             if value is not None and value not in self.data:
                 use = Use(_kind(node, position), True, node, position)
                 if use.kind != Kind.FIXED and node.outputs[0] not in self.data:
-                    use = self._onward(use, node)
+                    use = self._final_use(use, node)
                 if value not in self._best or _rank(use) >= _rank(self._best[value]):
                     self._best[value] = use
 
-    def _onward(self, own: Use, node: onnx_ir.Node) -> Use:
-        """The use of an operand of a node that sees no data."""
+    def _final_use(self, own: Use, node: onnx_ir.Node) -> Use:
+        """For an operand of a node that reads only weights: the use of that node's results."""
         later = [use for output in node.outputs if (use := self.of(output))]
         best = max(later, key=_rank, default=own._replace(kind=Kind.FIXED))
         if node.op_type in VIEWS or best.kind == Kind.FIXED:
             return best
         if own.kind > best.kind and node.op_type != "Gather":
             return own
-        # What is computed from a tensor cannot be written back to it, as a statistic is.
+        # A running statistic is updated in place, so a tensor that one is computed from is not one itself.
         return best._replace(kind=Kind.FIXED if best.kind == Kind.STATISTIC else best.kind, direct=False)
 
 

@@ -1,4 +1,4 @@
-"""What a run has stored in a file's metadata about the model's answers."""
+"""The metadata that a training run stores in a model file, such as the names of its classes."""
 
 import json
 from typing import Any
@@ -20,7 +20,7 @@ def stored_class_count(model: onnx_ir.Model) -> int | None:
 
 
 def forget_task(model: onnx_ir.Model, classes: int | None) -> None:
-    """After a cut or a new head, only what concerns the input still holds."""
+    """Clears what describes the output, which a cut or a new head has changed."""
     if data := _fields(model, DATA_INFO_KEY):
         if isinstance(data.get("table"), dict):
             data["table"]["labels"] = []
@@ -31,7 +31,7 @@ def forget_task(model: onnx_ir.Model, classes: int | None) -> None:
 
 
 def _fields(model: onnx_ir.Model, key: str) -> dict[str, Any]:
-    """Empty if damaged: the graph is of use without them, and the commands that need them say so."""
+    """Empty if corrupt: the graph works without them, and the commands that need them report it."""
     try:
         fields = json.loads(model.metadata_props.get(key, "{}"))
     except (RecursionError, ValueError):

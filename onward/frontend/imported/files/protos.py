@@ -1,4 +1,4 @@
-"""Between ModelProto and onnx-ir, for what onnx-ir cannot hold: map types and sparse tensors."""
+"""Converts between ModelProto and onnx-ir, which has no map types and no sparse tensors."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ import onnx
 import onnx_ir
 from onnx import numpy_helper
 
-# A value of such a type carries it in its metadata, where it survives cloning and cutting.
+# A map type is kept in its value's metadata, where it survives cloning and cutting.
 _HIDDEN_TYPE = "onward.hidden_type"
 _DECLARED = "onward.declared"
 
@@ -34,22 +34,17 @@ def declarations(body: Body) -> list[onnx.ValueInfoProto]:
 
 
 def model_of(proto: onnx.ModelProto) -> onnx_ir.Model:
-    """Changes `proto`, and goes on using its tensors."""
-    _hide_unsupported(proto)
-    model = onnx_ir.serde.deserialize_model(proto)
-    model.meta[_DECLARED] = {entry.name for body, _ in bodies(proto) for entry in body.value_info}
-    return model
-
-
-def _hide_unsupported(proto: onnx.ModelProto) -> None:
+    """Changes `proto`. The result refers to its tensors."""
     for body, _ in bodies(proto):
         for declaration in declarations(body):
             if _holds_map(declaration.type):
-                declaration.metadata_props.add(
-                    key=_HIDDEN_TYPE, value=declaration.type.SerializeToString().hex()
-                )
+                serialized = declaration.type.SerializeToString().hex()
+                declaration.metadata_props.add(key=_HIDDEN_TYPE, value=serialized)
                 declaration.ClearField("type")
         _densify(body)
+    model = onnx_ir.serde.deserialize_model(proto)
+    model.meta[_DECLARED] = {entry.name for body, _ in bodies(proto) for entry in body.value_info}
+    return model
 
 
 def hidden_type(value: onnx_ir.Value) -> onnx.TypeProto | None:
@@ -65,9 +60,8 @@ def model_proto(model: onnx_ir.Model) -> onnx.ModelProto:
             for entry in [entry for entry in declaration.metadata_props if entry.key == _HIDDEN_TYPE]:
                 declaration.type.ParseFromString(bytes.fromhex(entry.value))
                 declaration.metadata_props.remove(entry)
-        if isinstance(
-            body, onnx.GraphProto
-        ):  # onnx-ir declares every initializer, whether the file did or not
+        # onnx-ir declares every initializer, whether the file did or not.
+        if isinstance(body, onnx.GraphProto):
             added = {tensor.name for tensor in body.initializer}.difference(model.meta.get(_DECLARED, ()))
             kept = [entry for entry in body.value_info if entry.name not in added]
             del body.value_info[:]
@@ -96,9 +90,8 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
     dense = np.zeros(tuple(sparse.dims), values.dtype)
     try:
-        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = (
-            values
-        )
+        flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)
+        dense.flat[flat] = values
     except IndexError as error:
         raise ValueError(f"the sparse tensor {sparse.values.name!r} is damaged ({error}).") from None
     return numpy_helper.from_array(dense, sparse.values.name)

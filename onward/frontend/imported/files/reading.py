@@ -15,8 +15,6 @@ from onward.frontend.imported.files.tensors import detached, realigned, replace_
 from onward.frontend.imported.files.torch_names import rename_clashing_results
 from onward.frontend.imported.files.validation import MAX_NESTING, check_graph, check_proto
 
-__all__ = ["Source", "read_model"]
-
 # A path, an onnx.ModelProto or an onnx_graphsurgeon.Graph; the last is not a dependency.
 Source = str | os.PathLike[str] | onnx.ModelProto | Any
 

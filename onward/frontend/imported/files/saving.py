@@ -28,8 +28,6 @@ from onward.frontend.imported.files.tensors import (
     replace_payloads,
 )
 
-__all__ = ["replacing", "write_model", "writing"]
-
 # A protobuf message holds 2 GB. The margin is for metadata that other tools may add.
 _MAX_INLINE_BYTES = (1 << 31) - (1 << 26)
 _ALIGNMENT = 64

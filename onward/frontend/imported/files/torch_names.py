@@ -1,4 +1,4 @@
-"""PyTorch's newer exporter may give a result the name of a weight, such as `mean`. No runtime reads that."""
+"""Fixes files where PyTorch's exporter gave a node's output the name of a weight, such as `mean`."""
 
 import re
 
@@ -9,7 +9,7 @@ from onward.frontend.trace import unused_name
 
 
 def rename_clashing_results(proto: onnx.ModelProto) -> None:
-    """The weight keeps its name. The calls that the exporter noted tell which of the two a node reads."""
+    """The weight keeps its name. The FX call in a node's metadata says which of the two the node reads."""
     graph = proto.graph
     weights = {tensor.name for tensor in graph.initializer}
     taken = {name for node in graph.node for name in node.output}

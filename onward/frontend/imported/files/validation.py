@@ -1,4 +1,4 @@
-"""What a model must satisfy before anything is built from it. Each fault is a ValueError."""
+"""Checks a model before anything is built from it. Each problem raises a ValueError."""
 
 import graphlib
 import itertools
@@ -22,7 +22,8 @@ MAX_ELEMENTS = 1 << 36
 # A sparse tensor becomes a dense one inside the protobuf message, which holds 2 GB.
 _MAX_SPARSE_ELEMENTS = 1 << 28
 _MAX_OPSET = onnx.defs.onnx_opset_version()
-_DAMAGED = "The file is damaged; fetch or export it again."
+_DATA_TYPES = frozenset(onnx.TensorProto.DataType.values())
+_CORRUPT = "The file is damaged; fetch or export it again."
 
 
 def check_proto(proto: onnx.ModelProto) -> None:
@@ -37,9 +38,8 @@ def check_proto(proto: onnx.ModelProto) -> None:
             raise ValueError(f"it has more nodes than the limit of {MAX_NODES:,}.")
         _check_sizes(body)
     _check_text(proto)
-    for body, _ in bodies(proto):
-        for node in body.node:
-            _check_node(node, opsets)
+    for node in (node for body, _ in bodies(proto) for node in body.node):
+        _check_node(node, opsets)
 
 
 def check_graph(model: onnx_ir.Model) -> None:
@@ -53,7 +53,7 @@ def check_graph(model: onnx_ir.Model) -> None:
 
 
 def _check_text(message: Any) -> None:
-    """Protobuf hands out bytes where a name is not UTF-8."""
+    """Protobuf returns bytes where a name is not UTF-8."""
     if isinstance(message, onnx.TensorProto):  # listing its fields would copy its data
         items = [message.name, message.doc_string]
     else:
@@ -61,7 +61,7 @@ def _check_text(message: Any) -> None:
         items = [item for f, held in fields for item in (held if f.is_repeated else [held])]
     for item in items:
         if isinstance(item, bytes):
-            raise ValueError(f"the name {item[:40]!r} is not valid text. {_DAMAGED}")
+            raise ValueError(f"the name {item[:40]!r} is not valid text. {_CORRUPT}")
         if not isinstance(item, str):
             _check_text(item)
 
@@ -71,17 +71,13 @@ def _check_node(node: onnx.NodeProto, opsets: Mapping[str, int]) -> None:
     kinds, required, operands = _signature(op, min(max(opsets.get(node.domain, 1), 1), _MAX_OPSET))
     given = {attribute.name: attribute.type for attribute in node.attribute}
     faults = [f"lacks its attribute {name}" for name in required - given.keys()]
-    faults += [
-        f"has a wrong type of {name!r}" for name, kind in given.items() if kinds.get(name, kind) != kind
-    ]
+    faults += [f"has a wrong type of {key!r}" for key, kind in given.items() if kinds.get(key, kind) != kind]
     faults += ["lacks an input"] if len(node.input) < operands or not all(node.input[:operands]) else []
-    if op == "Cast" and any(
-        a.name == "to" and a.i not in onnx.TensorProto.DataType.values() for a in node.attribute
-    ):
+    if op == "Cast" and any(a.name == "to" and a.i not in _DATA_TYPES for a in node.attribute):
         faults.append("casts to an unknown type")
     faults += [] if node.output else ["has no output"]
     if faults:
-        raise ValueError(f"the node {node.name or op!r} {faults[0]}. {_DAMAGED}")
+        raise ValueError(f"the node {node.name or op!r} {faults[0]}. {_CORRUPT}")
 
 
 @cache
@@ -103,10 +99,8 @@ def _check_sizes(body: Body) -> None:
         dims = declaration.type.tensor_type.shape.dim
         _check_size(declaration.name, [dim.dim_value for dim in dims if dim.dim_value > 0], MAX_ELEMENTS)
     attributes = [attribute for node in body.node for attribute in node.attribute]
-    tensors = [attribute.t for attribute in attributes if attribute.type == attribute.TENSOR]
-    sparse = [
-        attribute.sparse_tensor for attribute in attributes if attribute.type == attribute.SPARSE_TENSOR
-    ]
+    tensors = [each.t for each in attributes if each.type == each.TENSOR]
+    sparse = [each.sparse_tensor for each in attributes if each.type == each.SPARSE_TENSOR]
     if isinstance(body, onnx.GraphProto):
         tensors.extend(body.initializer)
         sparse.extend(body.sparse_initializer)
@@ -120,7 +114,7 @@ def _check_sizes(body: Body) -> None:
 
 def _check_size(name: str, dims: Sequence[int], limit: int) -> None:
     if min(dims, default=0) < 0:
-        raise ValueError(f"the tensor {name!r} has the shape {list(dims)}. {_DAMAGED}")
+        raise ValueError(f"the tensor {name!r} has the shape {list(dims)}. {_CORRUPT}")
     if math.prod(dims) > limit:
         raise ValueError(
             f"the tensor {name!r} has the shape {list(dims)}, over the limit of {limit:,} elements."
@@ -130,18 +124,18 @@ def _check_size(name: str, dims: Sequence[int], limit: int) -> None:
 def _check_content(tensor: onnx.TensorProto) -> None:
     dtype, size = onnx_ir.DataType(tensor.data_type), math.prod(tensor.dims)
     if dtype == onnx_ir.DataType.UNDEFINED:
-        raise ValueError(f"the tensor {tensor.name!r} has no element type. {_DAMAGED}")
+        raise ValueError(f"the tensor {tensor.name!r} has no element type. {_CORRUPT}")
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         return
     if dtype == onnx_ir.DataType.STRING:
-        whole = len(tensor.string_data) == size
+        complete = len(tensor.string_data) == size
     elif tensor.HasField("raw_data"):
-        whole = len(tensor.raw_data) == math.ceil(size * dtype.bitwidth / 8)
+        complete = len(tensor.raw_data) == math.ceil(size * dtype.bitwidth / 8)
     else:
         found = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type)))
-        whole = found == size or dtype.bitwidth < 8 or "COMPLEX" in dtype.name
-    if not whole:
-        raise ValueError(f"the data of {tensor.name!r} do not fill its shape {list(tensor.dims)}. {_DAMAGED}")
+        complete = found == size or dtype.bitwidth < 8 or "COMPLEX" in dtype.name
+    if not complete:
+        raise ValueError(f"the data of {tensor.name!r} do not fill its shape {list(tensor.dims)}. {_CORRUPT}")
 
 
 def _check_functions(model: onnx_ir.Model) -> None:
@@ -170,11 +164,11 @@ def _is_sorted(graph: onnx_ir.Graph) -> bool:
         seen.add(node)
     for value in (value for each in (graph, *graph.subgraphs()) for value in each.outputs):
         if not value.name:
-            raise ValueError(f"an output of a graph has no name. {_DAMAGED}")
+            raise ValueError(f"an output of a graph has no name. {_CORRUPT}")
         _check_defined(value)
     return in_order
 
 
 def _check_defined(value: onnx_ir.Value) -> None:
     if value.name and value.producer() is None and not value.is_graph_input() and value.const_value is None:
-        raise ValueError(f"nothing gives the tensor {value.name!r} a value. {_DAMAGED}")
+        raise ValueError(f"nothing gives the tensor {value.name!r} a value. {_CORRUPT}")

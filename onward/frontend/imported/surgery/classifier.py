@@ -23,7 +23,7 @@ from onward.frontend.imported.interface import port_of
 from onward.frontend.imported.probing import probed
 from onward.frontend.imported.surgery.cutting import set_outputs
 from onward.frontend.imported.surgery.editing import Editor
-from onward.frontend.imported.surgery.head import initial, main_output
+from onward.frontend.imported.surgery.head import initial_weight, main_output
 from onward.ir import Array, Value
 from onward.ir.reading import Reader
 from onward.ir.schema import RESHAPES
@@ -46,7 +46,7 @@ class LastLayer(NamedTuple):
 def last_layer(graph: onnx_ir.Graph) -> LastLayer | None:
     """The linear layer or 1x1 convolution that gives the model's scores, if it ends in one."""
     data = downstream(live_nodes(graph), data_inputs(graph))
-    value = scores = _one_side(main_output(graph))
+    value = scores = _positive_class(main_output(graph))
     passed: list[str] = []
     bias = None
     while (node := value.producer()) is not None:
@@ -64,38 +64,33 @@ def last_layer(graph: onnx_ir.Graph) -> LastLayer | None:
     return None
 
 
-def _one_side(scores: onnx_ir.Value) -> onnx_ir.Value:
-    """p, where the scores are 1 - p beside p."""
+def _positive_class(scores: onnx_ir.Value) -> onnx_ir.Value:
+    """`p` if the scores are `1 - p` and `p` concatenated, and otherwise the scores themselves."""
     sides = operands(concat) if (concat := made_by(scores, "Concat")) else []
-    return (
-        sides[1] if len(sides) == 2 and made_by(sides[0], "Sub") and made_by(sides[1], "Sigmoid") else scores
-    )
+    is_binary = len(sides) == 2 and made_by(sides[0], "Sub") and made_by(sides[1], "Sigmoid")
+    return sides[1] if is_binary else scores
 
 
 def _is_layer(node: onnx_ir.Node, stored: Container[int]) -> bool:
     if node.op_type == "Conv":
-        pointwise = 1 in stored and math.prod(_weight_of(node).shape[2:]) == 1
+        pointwise = 1 in stored and math.prod(_stored_input(node, 1).shape[2:]) == 1
         return pointwise and node.attributes.get_int("group", 1) == 1
     if node.op_type in ("Gemm", "MatMul"):
-        return 1 in stored and _weight_of(node).ndim == 2
+        return 1 in stored and _stored_input(node, 1).ndim == 2
     return node.op_type == "LinearClassifier"
 
 
 def _is_tail(node: onnx_ir.Node, stored: list[int], passed: list[str]) -> bool:
     if node.op_type in ("Div", "Mul"):  # a temperature
-        return len(stored) == 1 and _static(node, stored[0]).size == 1
-    if node.op_type == "Relu":  # SqueezeNet's, ahead of its pooling
+        return len(stored) == 1 and _stored_input(node, stored[0]).size == 1
+    if node.op_type == "Relu":  # SqueezeNet's, before its pooling
         return any(pool in passed for pool in _POOLS)
     return node.op_type in _TAIL and not (node.op_type == "BatchNormalization" and "Relu" in passed)
 
 
-def _static(node: onnx_ir.Node, position: int) -> Value:
+def _stored_input(node: onnx_ir.Node, position: int) -> Value:
     assert node.graph is not None
     return Reader(node.graph.opset_imports, {}).read(node.graph, [operands(node)[position]])[0]
-
-
-def _weight_of(layer: onnx_ir.Node) -> Value:
-    return _static(layer, 1)
 
 
 def with_replaced_layer(file: Analysis, classes: int) -> onnx_ir.Model:
@@ -107,13 +102,13 @@ def with_replaced_layer(file: Analysis, classes: int) -> onnx_ir.Model:
         )
     change = _Replacement(editor, found.layer, classes)
     if found.bias:
-        change.renew_bias(*found.bias)
-    changed = change.follow(found.scores)
+        change.replace_bias(*found.bias)
+    changed = change.adapt_tail(found.scores)
     outputs = [value for value in editor.graph.outputs if value in changed or value not in change.affected]
     set_outputs(editor.graph, outputs if found.scores in outputs else [found.scores, *outputs])
     found.scores.dtype = found.scores.dtype or onnx_ir.DataType.from_numpy(change.dtype)
     model = editor.finish()
-    _declare(file, model, changed, found.layer)
+    _declare_shapes(file, model, changed, found.layer)
     return model
 
 
@@ -122,14 +117,14 @@ class _Replacement:
         self._editor, self._layer, self._classes = editor, layer, classes
         self.affected = downstream(editor.graph, layer.outputs)
         if layer.op_type == "LinearClassifier":
-            self._renew_attributes()
+            self._replace_attributes()
             return
-        weight = _weight_of(layer)
+        weight = _stored_input(layer, 1)
         axis = 0 if layer.op_type == "Conv" or layer.attributes.get_int("transB") else 1
         self.dtype, self._old = weight.dtype, weight.shape[axis]
         self._fan_in = weight.size // self._old
         shape = (*weight.shape[:axis], classes, *weight.shape[axis + 1 :])
-        elements = initial(shape, self._fan_in, self.dtype)
+        elements = initial_weight(shape, self._fan_in, self.dtype)
         # The stored weight keeps its name and its layout, so that it can go back into its framework.
         swap = made_by(layer.inputs[1], "Transpose")
         if swap and weight.ndim == 2 and len(swap.outputs[0].uses()) == 1:
@@ -138,14 +133,14 @@ class _Replacement:
         else:
             self._store(layer, 1, elements)
         if operand(layer, 2) is not None:
-            self.renew_bias(layer, 2)
+            self.replace_bias(layer, 2)
 
-    def renew_bias(self, node: onnx_ir.Node, position: int) -> None:
-        spread = (1,) * (_weight_of(self._layer).ndim - 2) if node is not self._layer else ()
-        self._store(node, position, initial((self._classes, *spread), self._fan_in, self.dtype))
+    def replace_bias(self, node: onnx_ir.Node, position: int) -> None:
+        spread = (1,) * (_stored_input(self._layer, 1).ndim - 2) if node is not self._layer else ()
+        self._store(node, position, initial_weight((self._classes, *spread), self._fan_in, self.dtype))
 
-    def follow(self, scores: onnx_ir.Value) -> set[onnx_ir.Value]:
-        """Fits the nodes after the layer to the new classes. Returns the values that still make sense."""
+    def adapt_tail(self, scores: onnx_ir.Value) -> set[onnx_ir.Value]:
+        """Adapts the nodes after the layer to the new classes. Returns the values that remain valid."""
         changed = {self._layer.outputs[-1]}
         needed = set(live_nodes(self._editor.graph, [scores]))
         for node in self._editor.graph:
@@ -159,8 +154,8 @@ class _Replacement:
         widened = self._old == 1 < self._classes and self._layer.op_type != "Conv"
         if node.op_type == "BatchNormalization":
             for position, fill in enumerate((1, 0, 0, 1), start=1):
-                self._store(node, position, np.full(self._classes, fill, _static(node, position).dtype))
-        # Behind a Relu, a class whose first scores are all negative would never learn.
+                self._store(node, position, np.full(self._classes, fill, _stored_input(node, position).dtype))
+        # After a Relu, a class whose first scores are all negative would never learn.
         elif node.op_type == "Relu" or (widened and node.op_type in ("Reshape", "Squeeze")):
             node.op_type = "Identity"
             node.resize_inputs(1)
@@ -182,12 +177,14 @@ class _Replacement:
                 sizes[1 + places[0 if self._layer.op_type == "Conv" else -1]] = self._classes
                 self._store(node, position, sizes)
 
-    def _renew_attributes(self) -> None:
+    def _replace_attributes(self) -> None:
         attributes = self._layer.attributes
         self.dtype, self._old = FLOAT32, len(attributes["intercepts"].value)
         self._fan_in = len(attributes["coefficients"].value) // self._old
         for name, size in (("coefficients", self._classes * self._fan_in), ("intercepts", self._classes)):
-            attributes[name] = onnx_ir.AttrFloat32s(name, initial((size,), self._fan_in, FLOAT32).tolist())
+            attributes[name] = onnx_ir.AttrFloat32s(
+                name, initial_weight((size,), self._fan_in, FLOAT32).tolist()
+            )
         attributes.pop("classlabels_strings", None)
         attributes["classlabels_ints"] = onnx_ir.AttrInt64s("classlabels_ints", range(self._classes))
         self._layer.outputs[0].type = self._layer.outputs[0].shape = None
@@ -198,10 +195,10 @@ class _Replacement:
         node.replace_input_with(position, self._editor.weight(str(old.name), elements))
 
 
-def _declare(
+def _declare_shapes(
     before: Analysis, model: onnx_ir.Model, changed: set[onnx_ir.Value], layer: onnx_ir.Node
 ) -> None:
-    """Renews the declared shapes after the layer. Outputs keep their dynamic axes."""
+    """Updates the declared shapes after the layer. Outputs keep their dynamic axes."""
     declared = {value: port_of(value).shape for value in model.graph.outputs if value in changed}
     for value in changed:
         value.shape = None

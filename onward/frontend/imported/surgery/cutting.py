@@ -1,4 +1,4 @@
-"""Cutting a graph at named tensors, and clearing away what no output needs."""
+"""Cutting a graph at named tensors, and removing what no output needs."""
 
 import difflib
 from collections.abc import Sequence
@@ -13,9 +13,9 @@ from onward.frontend.imported.files.tensors import clone
 def extract(model: onnx_ir.Model, names: Sequence[str]) -> onnx_ir.Model:
     """A copy that returns the named tensors. A node's name stands for its first output."""
     copy = clone(model)
-    if not set(names) <= _findable(copy.graph).keys():
+    if not set(names) <= _values_by_name(copy.graph).keys():
         copy = inlined(copy)
-    found = _findable(copy.graph)
+    found = _values_by_name(copy.graph)
     if not names:
         raise ModelError("Name at least one tensor to cut the model at.")
     for name in names:
@@ -41,10 +41,8 @@ def remove_unused(graph: onnx_ir.Graph, keep: Sequence[onnx_ir.Value] = ()) -> N
         for position in range(len(node.inputs)):
             node.replace_input_with(position, None)
     graph.remove([node for node in dead if node.graph is graph])
-    unused = {v for v in (*graph.inputs, *graph.initializers.values()) if not v.uses()} - {
-        *graph.outputs,
-        *keep,
-    }
+    needed = {*graph.outputs, *keep}
+    unused = {v for v in (*graph.inputs, *graph.initializers.values()) if not v.uses() and v not in needed}
     kept = [value for value in graph.inputs if value not in unused]
     graph.inputs.clear()
     graph.inputs.extend(kept)
@@ -52,6 +50,6 @@ def remove_unused(graph: onnx_ir.Graph, keep: Sequence[onnx_ir.Value] = ()) -> N
         graph.initializers.pop(str(value.name), None)
 
 
-def _findable(graph: onnx_ir.Graph) -> dict[str, onnx_ir.Value]:
+def _values_by_name(graph: onnx_ir.Graph) -> dict[str, onnx_ir.Value]:
     by_node = {node.name: node.outputs[0] for node in graph if node.name and node.outputs}
     return by_node | {value.name: value for node in graph for value in node.outputs if value.name}

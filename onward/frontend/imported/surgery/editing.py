@@ -20,15 +20,15 @@ class Editor:
         self.model = clone(model)
         self.graph = self.model.graph
         self._taken = tensor_names(self.graph) | {str(node.name) for node in self.graph.all_nodes()}
-        self._waiting: list[onnx_ir.Value] = []
+        self._new_weights: list[onnx_ir.Value] = []
 
     def weight(self, name: str, array: Array) -> onnx_ir.Value:
-        """It joins the graph in `finish`, when the name may have become free."""
+        """A new initializer. `finish` adds it, as the weight that it replaces may still have the name."""
         tensor = onnx_ir.Tensor(aligned(array), name=name)
         value = onnx_ir.Value(
             name=name, type=onnx_ir.TensorType(tensor.dtype), shape=tensor.shape.copy(), const_value=tensor
         )
-        self._waiting.append(value)
+        self._new_weights.append(value)
         return value
 
     def node(self, op: str, inputs: Sequence[onnx_ir.Value], name: str, **attrs: Any) -> onnx_ir.Value:
@@ -43,13 +43,12 @@ class Editor:
     def mean(self, x: onnx_ir.Value, axes: Sequence[int], name: str) -> onnx_ir.Value:
         if self.model.opset_imports.get("", 0) < 18:
             return self.node("ReduceMean", [x], name, axes=list(axes), keepdims=0)
-        return self.node(
-            "ReduceMean", [x, self.weight(f"{name}_axes", np.array(axes, np.int64))], name, keepdims=0
-        )
+        stored_axes = self.weight(f"{name}_axes", np.array(axes, np.int64))
+        return self.node("ReduceMean", [x, stored_axes], name, keepdims=0)
 
     def finish(self) -> onnx_ir.Model:
         taken = tensor_names(self.graph)
-        for value in self._waiting:
+        for value in self._new_weights:
             if value.uses():
                 value.name = unused_name(str(value.name), taken)
                 taken.add(value.name)

@@ -1,7 +1,7 @@
 """Freezing by pattern, over the names of a file's weights, layers and nodes."""
 
 from onward.frontend.imported.analysis.analysis import Analysis
-from onward.frontend.imported.analysis.names import any_matches, names_of_node, names_of_weight
+from onward.frontend.imported.analysis.names import names_of_node, names_of_weight
 from onward.frontend.imported.analysis.roles import Verdict
 from onward.frontend.imported.analysis.structure import label_of
 from onward.frontend.imported.analysis.weights import Weight
@@ -27,7 +27,7 @@ class Freezer:
         return {label_of(node) for node in nodes if self._matches(names_of_node(node), pattern)}
 
     def set_frozen(self, pattern: str, *, frozen: bool) -> bool:
-        """Returns whether anything matched. A constant answers to its name, or a glob that finds no more."""
+        """Returns whether anything matched. Globs reach a constant only if they match no other weight."""
         chosen = self.weights(pattern)
         constants = {self._prefix + w.name: w for w in self._file.weights if w.verdict.role == "constant"}
         if not chosen and pattern != "*":
@@ -48,4 +48,4 @@ class Freezer:
         return bool(chosen)
 
     def _matches(self, names: set[str], pattern: str) -> bool:
-        return any_matches(names, pattern, self._prefix)
+        return any(matches(self._prefix + name, pattern) for name in names)

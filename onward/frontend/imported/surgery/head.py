@@ -1,4 +1,4 @@
-"""A new head on a model that ends in features: pooling, and one linear layer."""
+"""Adds a head, which is pooling and one linear layer, to a model that outputs features."""
 
 import numpy as np
 import onnx_ir
@@ -18,7 +18,7 @@ _CHANNELS_FIRST = ("Conv", "Pool", "BatchNormalization", "InstanceNormalization"
 _LAYOUT_KEEPING = frozenset({*ELEMENTWISE, "Concat", "Dropout", "Pad", "ReduceMean", "Slice"})
 
 
-def initial(shape: Shape, fan_in: int, dtype: DType) -> Array:
+def initial_weight(shape: Shape, fan_in: int, dtype: DType) -> Array:
     return uniform(shape, fan_in).numpy().astype(dtype)
 
 
@@ -43,8 +43,8 @@ def with_added_head(file: Analysis, classes: int) -> onnx_ir.Model:
     batch = next((axis for axis, size in enumerate(shape[:channel]) if size == _rows(file)), 0)
     pooled = _pooled(editor, features, shape, batch, channel, dtype)
     width = shape[channel]
-    weight = editor.weight("head.weight", initial((classes, width), width, dtype))
-    bias = editor.weight("head.bias", initial((classes,), width, dtype))
+    weight = editor.weight("head.weight", initial_weight((classes, width), width, dtype))
+    bias = editor.weight("head.bias", initial_weight((classes,), width, dtype))
     logits = editor.node("Gemm", [pooled, weight, bias], "logits", transB=1)
     logits.dtype = onnx_ir.DataType.from_numpy(dtype)
     logits.shape = onnx_ir.Shape([declared[batch] if declared else None, classes])
@@ -89,7 +89,7 @@ def _pooled(
     kept = editor.node("Cast", [mask], "head.mask", to=int(onnx_ir.DataType.from_numpy(dtype)))
     kept = editor.node("Reshape", [kept, editor.weight("head.mask_shape", np.array([0, -1, 1]))], "head.kept")
     total = editor.mean(editor.node("Mul", [x, kept], "head.masked"), axes, "head.total")
-    # The least number that float16 holds keeps a row of nothing but padding finite.
+    # Avoids dividing by zero in a row of nothing but padding. float16 can just represent it.
     floor = editor.weight("head.epsilon", np.array(1e-7, dtype))
     share = editor.node("Add", [editor.mean(kept, axes, "head.share"), floor], "head.divisor")
     return editor.node("Div", [total, share], "head.pooled")
@@ -97,9 +97,7 @@ def _pooled(
 
 def _attention_mask(graph: onnx_ir.Graph) -> onnx_ir.Value | None:
     """A mask that is 1 at real tokens. PyTorch's padding masks mean the opposite, and are not taken."""
-    masks = [
-        v for v in data_inputs(graph) if "mask" in str(v.name).lower() and "pad" not in str(v.name).lower()
-    ]
+    masks = (v for v in data_inputs(graph) if "mask" in (name := str(v.name).lower()) and "pad" not in name)
     return next((mask for mask in masks if mask.shape is not None and len(mask.shape) == 2), None)
 
 
