@@ -1,11 +1,13 @@
 """Warnings that a file cannot train, or will train differently from the network it was exported from."""
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
 import numpy as np
 
+from onward.errors import OnwardWarning
 from onward.frontend.imported.analysis import tables
 from onward.frontend.imported.analysis.analysis import Analysis
 from onward.frontend.imported.analysis.names import readers_of
@@ -29,6 +31,11 @@ def unlike_the_module(file: Analysis) -> list[str]:
     """Why the weights cannot go back into the PyTorch module that the file was exported from."""
     torch = TorchHints(file.model)
     return [*_folded(file, torch), *_renamed(file.parameters)] if torch.exported else []
+
+
+def warn_if_unlike_the_module(file: Analysis) -> None:
+    if reasons := unlike_the_module(file):
+        warnings.warn(" ".join([*reasons, KEEP_EVERYTHING]), OnwardWarning, stacklevel=3)
 
 
 def _merged(parameters: list[Weight]) -> Iterator[str]:

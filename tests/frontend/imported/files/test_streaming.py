@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+import safetensors.numpy
 from onnx import TensorProto, helper, numpy_helper
 
 import onward
@@ -141,3 +142,41 @@ def test_external_data_may_be_replaced_or_deleted(tmp_path):
     for change in (lambda: (tmp_path / "other").replace(data), data.unlink):
         change()
         close(run(exported(model, tmp_path), X)[0], run(stack(), X)[0])
+
+
+def test_weights_are_saved_and_loaded_one_at_a_time(tmp_path):
+    tuned, model = onward.load(stack()).add_lora(2), onward.load(stack())
+    dict(tuned.named_parameters())["w3.lora_B"].assign(normal(WIDTH, 2))
+    with traced_memory() as saving:
+        onward.save_weights(tuned, tmp_path / "w.safetensors")
+    with traced_memory() as loading:
+        onward.load_weights(model, tmp_path / "w.safetensors")
+    assert max(saving.peak, loading.peak) < TOTAL / 3
+    np.testing.assert_equal(safetensors.numpy.load_file(tmp_path / "w.safetensors"), tuned.state_dict())
+    np.testing.assert_equal(model.state_dict(), tuned.state_dict())
+
+
+def test_weights_of_every_type_and_shape_round_trip(tmp_path):
+    dtypes = [bool, np.int8, np.float16, ml_dtypes.bfloat16, np.uint32, np.float32, np.int64]
+    full, blank = onward.nn.Module(), onward.nn.Module()
+    for module, fill in ((full, 1), (blank, 0)):
+        shapes = [(3,), (), (0, 2)]
+        module.buffers = [
+            onward.nn.Buffer(np.full(shape, fill, dtype)) for dtype in dtypes for shape in shapes
+        ]
+    onward.save_weights(full, tmp_path / "ours.safetensors")
+    safetensors.numpy.save_file(full.state_dict(), tmp_path / "theirs.safetensors")
+    onward.load_weights(blank, tmp_path / "theirs.safetensors")
+    for found in (safetensors.numpy.load_file(tmp_path / "ours.safetensors"), blank.state_dict()):
+        for name, array in full.state_dict().items():
+            np.testing.assert_array_equal(found[name], array, strict=True)
+
+
+def test_a_state_dict_of_the_users_own_is_saved(tmp_path):
+    class Renaming(onward.nn.Linear):
+        def state_dict(self):
+            return {"kernel": super().state_dict()["weight"].T}
+
+    layer = Renaming(2, 3)
+    onward.save_weights(layer, tmp_path / "w.safetensors")
+    np.testing.assert_equal(safetensors.numpy.load_file(tmp_path / "w.safetensors"), layer.state_dict())
