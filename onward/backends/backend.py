@@ -98,16 +98,8 @@ class Backend(ABC):
         return dumped("final", graph if memory.sequential else passes.schedule(graph))
 
     def stages(self, graph: Graph, feeds: Collection[str], memory: MemoryPlan = LEAN) -> list[Stage]:
-        frozen, rest = passes.split_frozen(graph, feeds)
-        parts = passes.cut(self.finish(rest, memory))
-        last = [Segment(part) if isinstance(part, Graph) else part for part in parts]
-        if frozen is None:
-            return last
-        stock = self.without_kernels()
-        return [
-            Segment(stock.widen(passes.split_long_sums(stock.expand_own_ops(frozen))), optimize=True),
-            *last,
-        ]
+        parts = passes.cut(self.finish(passes.widen_at_use(graph, feeds), memory))
+        return [Segment(part) if isinstance(part, Graph) else part for part in parts]
 
     def without_kernels(self) -> "Backend":
         """The backend for the same device that needs nothing but ONNX Runtime."""

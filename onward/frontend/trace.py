@@ -6,25 +6,41 @@ import itertools
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from onward.errors import OnwardError
 from onward.ir import Array, Graph, TensorType, Value, array_of, constant, placeholder
 from onward.ir.bodies import inside_body
 from onward.ir.graph import NEXT
 from onward.ir.schema import RESHAPES
-from onward.ir.types import INT64
-
-if TYPE_CHECKING:
-    from onward.frontend.state import State
-    from onward.runtime import Variable
+from onward.ir.types import FLOATS, INT64, DType, Shape
+from onward.runtime import Variable
 
 _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
 # Odd and irregular, so that no draw in a body meets the seed of another run.
 _SEEDS_APART = 0x2545F4914F6CDD1D
+# Frozen state up to this size may be compiled in. Anything larger is worth holding only once.
+SMALL_BYTES = 1 << 16
 
 # Raises a DataError if a batch does not fit.
 Check = Callable[[Array], None]
+
+
+class State(Protocol):
+    """What a trace needs of a parameter or a buffer."""
+
+    variable: Variable
+    revision: int
+    is_constant: bool
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def frozen(self) -> bool: ...
+    def elements(self) -> Array: ...
+    def make_writable(self) -> None: ...
 
 
 class RandomKey(NamedTuple):
@@ -49,6 +65,7 @@ class Mode(NamedTuple):
     across_ranks: bool = False
     idle: bool = False  # this rank has no rows, and traces on stand-ins
     sync_batchnorm: bool = False
+    baked_bytes: float = 0  # frozen state up to this size is literal, and no input
 
 
 INFERENCE, TRAINING, EXPORTING = Mode(), Mode(training=True), Mode(exporting=True)
@@ -58,11 +75,17 @@ class Trace:
     eager = False
 
     def __init__(self, mode: Mode = INFERENCE) -> None:
-        self.training, self.exporting, self.across_ranks, self.idle, self.sync_batchnorm = mode
+        self.training, self.exporting, self.across_ranks, self.idle, self.sync_batchnorm, baked = mode
+        outer = active_trace()
+        self.baked_bytes: float = max(baked, outer.baked_bytes if outer else 0)
         self.is_prepared = False  # whether the passes that precede autodiff have run
         self.feeds: dict[str, Value] = {}
         self.checks: list[tuple[str, Check]] = []
+        # Each as it is stored: an input of the graph, or a literal.
         self.reads: dict[State, Value] = {}
+        self._values: dict[State, Value] = {}
+        # The revisions of the state whose elements are baked in, or whose view the program is bound to.
+        self.revisions: dict[State, int] = {}
         self.writes: dict[State, Value] = {}
         self.layer_names: dict[int, str] = {}
         self.random_state: tuple[State, State, State] | None = None
@@ -85,15 +108,32 @@ class Trace:
 
     def read(self, state: State) -> Value:
         if state not in self.reads:
-            literal = self.exporting or state.frozen
-            self.reads[state] = constant(state.numpy()) if literal else placeholder(state.variable.type)
-        return self.writes.get(state, self.reads[state])
+            self.reads[state] = self._stored(state)
+            self._values[state] = self.reads[state].astype(state.dtype)
+        return self.writes.get(state, self._values[state])
 
     def write(self, state: State, value: Value) -> None:
         """Frozen state stays as it is."""
         self.read(state)
-        if not self.reads[state].static:
+        if not state.frozen and not self.exporting:
             self.writes[state] = value.astype(state.dtype).expand(state.shape)
+
+    def depend_on(self, state: State) -> None:
+        """Notes that the program holds only for as long as the state's revision does."""
+        self.revisions.setdefault(state, state.revision)
+
+    def _stored(self, state: State) -> Value:
+        decides_shapes = state.is_constant or state.dtype not in FLOATS
+        limit = max(self.baked_bytes, SMALL_BYTES if decides_shapes else 0)
+        if self.exporting or (state.frozen and state.variable.host.nbytes <= limit):
+            self.depend_on(state)
+            return constant(state.elements().astype(state.dtype, copy=False))
+        # Widening at every call is worth its memory only for a weight that stays frozen.
+        if not state.frozen and (self.training or state.variable.type.dtype != state.dtype):
+            state.make_writable()
+        if state.variable.is_view:
+            self.depend_on(state)
+        return placeholder(state.variable.type)
 
     def array(self, value: Value) -> Array:
         """The elements of a value, for Python code that wants to look at them."""
@@ -121,7 +161,7 @@ class Trace:
         return RandomKey(seed, update, first_row, next(self._sites), rows)
 
     def graph(
-        self, outputs: Mapping[str, Value], names: Mapping[State, str]
+        self, outputs: Mapping[str, Value], names: Mapping[Any, str]
     ) -> tuple[Graph, dict[str, Variable]]:
         """The graph from the feeds and the state to `outputs` and the new state, and where that state is."""
         inputs, results, variables = dict(self.feeds), dict(outputs), {}

@@ -4,7 +4,7 @@ from onward.passes.autodiff import gradients
 from onward.passes.cutting import cut
 from onward.passes.dumping import dumped, dumping_passes
 from onward.passes.float32_fallback import fall_back_to_float32
-from onward.passes.frozen import split_frozen
+from onward.passes.frozen import widen_at_use
 from onward.passes.fusion.gemm import fuse_gemms
 from onward.passes.layout import sink_transposes
 from onward.passes.long_sums import split_long_sums
@@ -37,7 +37,7 @@ __all__ = [
     "schedule",
     "simplify",
     "sink_transposes",
-    "split_frozen",
     "split_long_sums",
+    "widen_at_use",
     "widen_without_kernel",
 ]

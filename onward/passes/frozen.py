@@ -1,38 +1,40 @@
-"""Splits off the part of a step that nothing trains, so that ONNX Runtime may optimise it for inference."""
+"""Keeps frozen weights in their narrow dtype for all but the moment in which an op reads them."""
 
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Sequence
 
-from onward.ir import Graph, Node, Value, placeholder, replay
-from onward.ir.ops.collectives import is_collective
-from onward.ir.ops.recurrent import FORWARD
+from onward.ir import Graph, Node, Value, emit, replay
+from onward.ir.ops.gradients import AGAIN
+from onward.ir.schema import RESHAPES
 
-_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", FORWARD)
-# Below this many frozen weights, a second call into the runtime costs more than it saves.
-_WORTH_A_CALL = 1 << 14
+_WIDENING = ("Cast", "DequantizeLinear")
+_WORTH_REPEATING_BYTES = 1 << 16
 
 
-def split_frozen(graph: Graph, feeds: Collection[str]) -> tuple[Graph | None, Graph]:
-    """The nodes that read only feeds and constants, if they hold real work, and the rest after them."""
-    known = {graph.inputs[name] for name in feeds}
-    frozen: set[Node] = set()
+def widen_at_use(graph: Graph, feeds: Collection[str]) -> Graph:
+    """After: each reader of a widened weight has a copy of its own, which is made just before it.
+
+    Otherwise the float32 copies of all weights would live from the start of a step to its backward pass.
+    """
+    stored = {value for name, value in graph.inputs.items() if name not in feeds} - graph.updates.keys()
+    wide: set[Value] = set()
     for node in graph.nodes:
-        if node.outputs[0].static or is_collective(node):
-            continue
-        if all(x.static or x in known for x in node.operands):
-            frozen.add(node)
-            known.update(node.outputs)
-    weights = {x for node in frozen if node.op in _WEIGHTED for x in node.operands if x.static}
-    if sum(weight.size for weight in weights) < _WORTH_A_CALL:
-        return None, graph
-    read = [x for node in graph.nodes if node not in frozen for x in node.operands]
-    handed = dict.fromkeys(x for x in (*read, *graph.outputs.values()) if x.node in frozen)
-    boundary = {f"frozen/{i}": value for i, value in enumerate(handed)}
-    stand_ins = {value: placeholder(value.type) for value in handed}
+        x, y = node.inputs[0] if node.inputs else None, node.outputs[0]
+        if x is not None and all(other.static or other in stored for other in node.operands[1:]):
+            widens = node.op in _WIDENING and x in stored and y.nbytes > max(x.nbytes, _WORTH_REPEATING_BYTES)
+            if widens or (x in wide and (node.op == "Transpose" or node.op in RESHAPES)):
+                wide.add(y)
+    uses = itertools.count()
 
-    def cut(node: Node, inputs: list[Value | None]) -> list[Value]:
-        outputs = node.outputs if node in frozen else replay(node, inputs)
-        return [stand_ins.get(output, output) for output in outputs]
+    def again(value: Value) -> Value:
+        if value.node is None:  # the mark keeps the copies from being merged
+            return emit(AGAIN, [value], {"use": next(uses)}, types=[value.type])[0]
+        return replay(value.node, [again(value.node.operands[0]), *value.node.inputs[1:]])[0]
 
-    rest = graph.rewrite(cut)
-    first = Graph({name: graph.inputs[name] for name in feeds}, boundary)
-    return first, Graph(rest.inputs | {name: stand_ins[v] for name, v in boundary.items()}, rest.outputs)
+    def read_afresh(node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
+        if node.outputs[0] in wide or wide.isdisjoint(node.operands):
+            return None
+        pairs = zip(node.inputs, inputs, strict=True)
+        return replay(node, [again(old) if old is not None and old in wide else new for old, new in pairs])
+
+    return graph.rewrite(read_afresh) if wide else graph

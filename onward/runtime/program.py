@@ -123,6 +123,7 @@ class Program:
             home = name.removeprefix(NEXT)
             binding.bind_output(name, *self._location(home, value))
             if home in self.variables:
+                assert not self.variables[home].is_view
                 self._written.append(self.variables[home])
         return binding
 

@@ -24,9 +24,9 @@ class Variable:
 
     any_mirrored: ClassVar[bool] = False  # spares the programs of a process without a GPU all checks
 
-    def __init__(self, type_: TensorType) -> None:
+    def __init__(self, type_: TensorType, host: Array | None = None) -> None:
         self.type = type_
-        self.host = _aligned_zeros(type_)
+        self.host = _aligned_zeros(type_) if host is None else host
         self.mirror: Mirror | None = None
 
     @classmethod
@@ -34,6 +34,17 @@ class Variable:
         variable = cls(type_of(array))
         variable.write(array)
         return variable
+
+    @classmethod
+    def viewing(cls, array: Array) -> "Variable":
+        """Read-only, and without a copy if `array` is contiguous and aligned."""
+        host = np.require(np.asarray(array), requirements=["C", "A"]).view()
+        host.flags.writeable = False
+        return cls(type_of(host), host)
+
+    @property
+    def is_view(self) -> bool:
+        return not self.host.flags.writeable
 
     def read(self) -> Array:
         return self.pull().copy()
@@ -54,7 +65,10 @@ class Variable:
             self.mirror.upload(self.host)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Variable.holding, (self.read(),)
+        return (Variable.viewing, (self.host,)) if self.is_view else (Variable.holding, (self.read(),))
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Variable":
+        return self if self.is_view else Variable.holding(self.pull())
 
 
 def _aligned_zeros(type_: TensorType) -> Array:

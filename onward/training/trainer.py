@@ -5,6 +5,7 @@ from typing import Any
 
 from onward.backends import BackendChoice, find_device
 from onward.errors import OnwardError
+from onward.frontend.inference import call_as_trained
 from onward.frontend.jit import Jit
 from onward.frontend.jit.fingerprint import Fingerprint
 from onward.frontend.losses import Loss, find_loss
@@ -77,6 +78,7 @@ class Trainer:
             state.names,
             MemoryPlan(sequential, recompute),
         )
+        call_as_trained(model, choice)
         options = RankOptions(find_dist_option(dist_option, spars), sync_batchnorm, accumulate)
         if world.world_size > 1:
             self._stepper = Stepper(RankExchange(world, jit, tracer, options, eager=not graph), accumulate)

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ import onnx_ir
 from numpy.typing import ArrayLike
 
 from onward.errors import ModelError, OnwardError, OnwardWarning
+from onward.frontend import revision
 from onward.frontend.imported.activations import plain_activation
 from onward.frontend.imported.analysis.analysis import Analysis
 from onward.frontend.imported.analysis.findings import unlike_the_module
@@ -51,7 +52,7 @@ from onward.frontend.imported.surgery.sharing import (
 )
 from onward.frontend.inputs import Inputs
 from onward.frontend.losses.class_axis import Scores
-from onward.frontend.nn.module import Module, Saved, listed, named_state
+from onward.frontend.nn.module import Module, Saved, listed, named_state, state_names
 from onward.frontend.state import State
 from onward.frontend.tensor import Tensor, as_array, as_value
 from onward.frontend.trace import active_trace, current_trace
@@ -86,7 +87,9 @@ class ImportedModel(Module):
         if self._was_cut:
             declare_outputs(self._file)
             self._file = Analysis(self._file.original, self._file.weights)
-        self._resting: frozenset[str] = frozenset()  # the frozen Dropout nodes
+        for state in state_names(self):
+            state.mark_source()
+        self._frozen_dropouts: frozenset[str] = frozenset()
         self._new_head: frozenset[str] = frozenset()
         self._rows_are_independent = False
 
@@ -109,7 +112,7 @@ class ImportedModel(Module):
         inputs = {file.feeds[name]: self._typed(name, as_value(item)) for name, item in given.items()}
         if not current_trace().training:
             self._warn_if_random()
-        results = Replay(file, inputs, self._resting, self._rebatcher(inputs)).run()
+        results = Replay(file, inputs, self._frozen_dropouts, self._rebatcher(inputs)).run()
         tensors = [
             Scores(y, named_class_axis(port, file.inputs)) if y.ndim > 2 else Tensor(y)
             for y, port in zip(map(plain_activation, results), file.outputs, strict=True)
@@ -180,12 +183,12 @@ class ImportedModel(Module):
         for weight in set(weights) - set(trained):
             if isinstance(weight.holder, State | Tied) and weight.name not in self._new_head:
                 weight.holder.frozen = True
-        return self._changed()
+        return self._invalidate_compiled()
 
     def tie(self, name: str, copy: str) -> Self:
         """Makes the weight `copy` follow the weight `name`, transposed if need be. Both stay in the file."""
         tie(self._file.weights, self._parameter(name), self._parameter(copy))
-        return self._changed()
+        return self._invalidate_compiled()
 
     def untie(self, pattern: str | None = None) -> Self:
         """Gives every layer that shares a matching parameter its own copy, and undoes `tie`.
@@ -207,14 +210,14 @@ class ImportedModel(Module):
         for weight in self._file.weights:
             if (source := sources.get(id(weight.payload))) and weight.holder is not None:
                 weight.holder.frozen = not source.trains
-        return self._changed()
+        return self._invalidate_compiled()
 
     def _change(self, model: onnx_ir.Model) -> None:
         self._file = Analysis(model, self._file.weights)
         self._rows_are_independent = False
 
-    def _changed(self) -> Self:
-        self._file = self._file  # any assignment outdates what was compiled
+    def _invalidate_compiled(self) -> Self:
+        self._revision = revision.tick_code()
         return self
 
     def _warn_if_random(self) -> None:
@@ -259,9 +262,19 @@ class ImportedModel(Module):
 
     def _freeze_matching(self, pattern: str, prefix: str, *, frozen: bool) -> bool:
         freezer = Freezer(self._file, prefix)
+        holders = [weight.holder for weight in self._file.weights]
         found, dropouts = freezer.set_frozen(pattern, frozen=frozen), freezer.dropouts(pattern)
-        self._resting = self._resting | dropouts if frozen else self._resting - dropouts
+        if any(old is not weight.holder for old, weight in zip(holders, self._file.weights, strict=True)):
+            self._invalidate_compiled()  # a constant has become a parameter
+        # Past `__setattr__`, since programs are kept for each way of freezing.
+        vars(self)["_frozen_dropouts"] = (
+            self._frozen_dropouts | dropouts if frozen else self._frozen_dropouts - dropouts
+        )
+        revision.tick()
         return found or bool(dropouts) or pattern == "*"
+
+    def _frozen_layers(self) -> Hashable:
+        return self._frozen_dropouts
 
     def _as_file(self) -> onnx_ir.Model:
         self._warn_if_random()

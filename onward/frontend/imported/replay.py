@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Mapping, Sequence
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import onnx
 import onnx_ir
@@ -11,21 +12,24 @@ from onward.frontend.imported.analysis.analysis import Analysis
 from onward.frontend.imported.analysis.randomness import Drop
 from onward.frontend.imported.analysis.structure import label_of
 from onward.frontend.imported.analysis.torch_hints import is_detach, padding_index
-from onward.frontend.imported.analysis.weights import Weight, array_in
+from onward.frontend.imported.analysis.weights import Weight, array_in, stored_values
 from onward.frontend.imported.body_state import effects_of
+from onward.frontend.imported.files.tensors import Payload
 from onward.frontend.imported.files.validation import MAX_ELEMENTS
 from onward.frontend.imported.surgery.lora import LowRank, factored
 from onward.frontend.nn.layers.dropout import dropout
 from onward.frontend.nn.layers.normalization import batch_norm
 from onward.frontend.state import Buffer, State
 from onward.frontend.tensor import Tensor
-from onward.frontend.trace import current_trace
+from onward.frontend.trace import SMALL_BYTES, current_trace
 from onward.ir import TensorType, Value, constant, full, scalar_of
 from onward.ir.bodies import inside_body
 from onward.ir.ops.gradients import scale_gradient, stop_gradient
 from onward.ir.reading import Reader, SourceNode
 from onward.ir.reading.reader import Importer
-from onward.ir.types import BOOL
+from onward.ir.types import BOOL, FLOAT64
+
+_constants: WeakKeyDictionary[Analysis, dict[onnx_ir.Value, Buffer]] = WeakKeyDictionary()
 
 
 class Replay:
@@ -33,11 +37,11 @@ class Replay:
         self,
         file: Analysis,
         inputs: Mapping[onnx_ir.Value, Value],
-        resting: Container[str] = (),
+        frozen_dropouts: Container[str] = (),
         rebatch: Importer | None = None,
     ) -> None:
-        """`resting` holds the labels of the dropout nodes that are frozen."""
-        self._file, self._resting, self._rebatch = file, resting, rebatch
+        """`frozen_dropouts` holds the labels of nodes."""
+        self._file, self._frozen_dropouts, self._rebatch = file, frozen_dropouts, rebatch
         self._trace = current_trace()
         self._states: dict[Value, State] = {}
         self._adapted: dict[Value, LowRank] = {}
@@ -47,6 +51,8 @@ class Replay:
             self.values[value] = constant(file.vocabulary.encode(array_in(payload)))
         for weight in file.weights:
             self._add(weight)
+        for value, buffer in _large_constants(file).items():
+            self.values[value] = buffer.value
         self.reader = Reader(
             file.model.opset_imports,
             self.values,
@@ -60,6 +66,8 @@ class Replay:
 
     def _add(self, weight: Weight) -> None:
         holder, precision = weight.holder, self._file.precision
+        if holder is None and weight.values and weight.values[0] in _large_constants(self._file):
+            return
         value = constant(precision.array(weight.stored)) if holder is None else holder.value
         value = value.astype(precision.dtype(weight.dtype))
         if isinstance(holder, State):
@@ -135,7 +143,7 @@ class Replay:
 
     def _dropout(self, source: SourceNode) -> list[Value]:
         x, given = source.operand(0), source.optional(1)
-        active = self._trace.training and label_of(source.node) not in self._resting
+        active = self._trace.training and label_of(source.node) not in self._frozen_dropouts
         ratio = 0 if not active else source.attrs.get("ratio", 0.5) if given is None else scalar_of(given)
         if ratio is None:
             raise UnsupportedError("the ratio of Dropout is not a constant; freeze the node")
@@ -150,11 +158,33 @@ class Replay:
     def _drop(self, source: SourceNode, drop: Drop) -> Value:
         """Draws as Dropout does, so that the seed decides and each row of any batch has its own draw."""
         x, shape = self.values[drop.x], self.values[drop.mask].shape
-        if not self._trace.training or label_of(source.node) in self._resting:
+        if not self._trace.training or label_of(source.node) in self._frozen_dropouts:
             return x
         if self._rebatch and len(shape) == x.ndim:
             shape = (x.shape[0], *shape[1:])
         return x * dropout(Tensor(full(TensorType(x.dtype, shape), 1)), 1 - drop.keep).value
+
+
+def _large_constants(file: Analysis) -> dict[onnx_ir.Value, Buffer]:
+    """Such as quantised weights. As frozen state, they are shared by all programs and copied into none."""
+    if file not in _constants:
+        held = {id(weight.payload) for weight in file.weights if weight.holder is not None}
+        _constants[file] = {}
+        for value, payload in stored_values(file.graph):
+            if id(payload) not in held and value.is_initializer() and _can_be_bound(payload):
+                stored = array_in(payload)
+                dtype = file.precision.dtype(stored.dtype)
+                buffer = _constants[file][value] = Buffer.viewing(
+                    file.precision.array(stored) if stored.dtype == FLOAT64 else stored, dtype
+                )
+                buffer.frozen = True
+    return _constants[file]
+
+
+def _can_be_bound(payload: Payload) -> bool:
+    """NumPy gives the dtypes under 8 bits a byte for each element, where ONNX Runtime packs them."""
+    dtype = getattr(payload, "dtype", onnx_ir.DataType.STRING)
+    return dtype != onnx_ir.DataType.STRING and dtype.bitwidth >= 8 and payload.nbytes > SMALL_BYTES
 
 
 def _detached(x: Value) -> Value:

@@ -1,16 +1,17 @@
 """Traces a function, compiles it for each shape and caches the programs, or else runs it op by op."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from onward.backends import BackendChoice
+from onward.errors import ShapeError, UnsupportedError
 from onward.frontend.jit.cache import CompiledCache, Fingerprint
 from onward.frontend.jit.compiled import Compiled
 from onward.frontend.jit.eager import EagerTrace, Kernels
 from onward.frontend.jit.outputs import map_tensors, tensors_in
-from onward.frontend.state import State
-from onward.frontend.trace import INFERENCE, Mode, NeedsDataError, Trace
+from onward.frontend.trace import INFERENCE, SMALL_BYTES, Mode, NeedsDataError, State, Trace
 from onward.ir import Array
 from onward.passes import LEAN, MemoryPlan
 from onward.runtime import exclusive
@@ -26,12 +27,11 @@ class Jit:
         self,
         choice: BackendChoice,
         fingerprint: Callable[[], Fingerprint],
-        names: Callable[[], Mapping[State, str]],
+        names: Callable[[], Mapping[Any, str]],
         memory: MemoryPlan = LEAN,
     ) -> None:
         self.choice, self.memory, self._names = choice, memory, names
-        # None marks a function that branches on its data.
-        self.cache: CompiledCache[Compiled | None] = CompiledCache(fingerprint)
+        self.cache = CompiledCache(fingerprint)
         self._kernels = Kernels(choice.threads)
 
     def __call__(self, key: Hashable, function: Traceable, arrays: Sequence[Array]) -> Any:
@@ -53,9 +53,19 @@ class Jit:
         return found
 
     def compile(self, function: Traceable, mode: Mode = INFERENCE) -> Compiled:
-        """Without the cache."""
+        """Without the cache. Frozen state is an input, unless the trace cannot do without its elements."""
         with Trace(mode).active() as trace:
-            return Compiled(trace, function(trace), self._names(), self.choice, self.memory)
+            try:
+                return Compiled(trace, function(trace), self._names(), self.choice, self.memory)
+            except (NeedsDataError, ShapeError, UnsupportedError):
+                sizes = [
+                    value.nbytes for state, value in trace.reads.items() if state.frozen and not value.static
+                ]
+                if not sizes:
+                    raise
+        return self.compile(
+            function, mode._replace(baked_bytes=SMALL_BYTES if min(sizes) <= SMALL_BYTES else math.inf)
+        )
 
     def run_eagerly(
         self, function: Traceable, arrays: Sequence[Array], mode: Mode = INFERENCE

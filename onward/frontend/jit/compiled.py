@@ -6,14 +6,15 @@ from typing import Any, TypeVar
 from onward import passes
 from onward.backends import PORTABLE, Backend, BackendChoice
 from onward.frontend.jit.outputs import map_tensors, tensors_in
-from onward.frontend.state import State
+from onward.frontend.tensor import Tensor
 from onward.frontend.trace import Trace, unused_name
-from onward.ir import Array, Graph, Value
+from onward.ir import Array, Graph, Value, constant
 from onward.ir.inference import require_known_shapes
 from onward.ir.types import FLOAT32, DType
 from onward.runtime import exclusive
 
 _Key = TypeVar("_Key")
+_STAND_IN = Tensor(constant(0))
 
 
 class Compiled:
@@ -23,7 +24,7 @@ class Compiled:
         self,
         trace: Trace,
         output: Any,
-        names: Mapping[State, str],
+        names: Mapping[Any, str],
         choice: BackendChoice,
         memory: passes.MemoryPlan = passes.LEAN,
     ) -> None:
@@ -41,7 +42,10 @@ class Compiled:
             self.collectives = passes.describe_collectives(graph)
         self.program = choice.compile(graph, set(trace.feeds), state, memory)
         self.written = frozenset(trace.writes)
-        self._output, self._feeds = output, list(trace.feeds)
+        self._revisions, self._frozen = trace.revisions, {state: state.frozen for state in trace.reads}
+        self._feeds = list(trace.feeds)
+        # Without its graph, which would hold on to every literal.
+        self._output = map_tensors(lambda *_: _STAND_IN, output)
         self._checks = [(self._feeds.index(name), check) for name, check in trace.checks]
         self._first = next(iter(values), "")
 
@@ -52,6 +56,11 @@ class Compiled:
             return map_tensors(
                 lambda name, _: self.program.variables[self._labels[name]].read(), self._output
             )
+
+    def is_current(self) -> bool:
+        """Whether the state is still as the trace found it, apart from the elements of inputs."""
+        unchanged = all(state.revision == seen for state, seen in self._revisions.items())
+        return unchanged and all(state.frozen == frozen for state, frozen in self._frozen.items())
 
     def checked(self, arrays: Sequence[Array]) -> dict[str, Array]:
         """The feeds by name. Raises a DataError if one does not fit."""
@@ -78,8 +87,11 @@ def prepared(
 def transformed(
     trace: Trace, outputs: Mapping[_Key, Value], pass_: Callable[[Graph], Graph]
 ) -> dict[_Key, Value]:
-    """`outputs` after a pass. The trace's writes go through it as well."""
-    reads = [*trace.feeds.values(), *(value for value in trace.reads.values() if not value.static)]
+    """`outputs` after a pass. The trace's writes go through it as well.
+
+    Frozen state is not listed among the inputs, so the pass knows that it needs no gradient.
+    """
+    reads = [*trace.feeds.values(), *(value for state, value in trace.reads.items() if not state.frozen)]
     results = [*outputs.values(), *trace.writes.values()]
     graph = Graph({str(i): v for i, v in enumerate(reads)}, {str(i): v for i, v in enumerate(results)})
     results = list(pass_(graph).outputs.values())

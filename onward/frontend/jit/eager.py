@@ -7,8 +7,7 @@ from typing import Self
 
 from onward import passes
 from onward.backends import PORTABLE
-from onward.frontend.state import State
-from onward.frontend.trace import INFERENCE, Check, Mode, Trace
+from onward.frontend.trace import INFERENCE, Check, Mode, State, Trace
 from onward.ir import (
     Array,
     Graph,
@@ -97,7 +96,7 @@ class EagerTrace(Trace):
     def read(self, state: State) -> Value:
         value = super().read(state)
         if self.reads[state] not in self._arrays:
-            self._arrays[self.reads[state]] = state.numpy()
+            self._arrays[self.reads[state]] = state.elements() if state.frozen else state.elements().copy()
         return value
 
     def array(self, value: Value) -> Array:

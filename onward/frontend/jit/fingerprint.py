@@ -1,22 +1,23 @@
 """The Python values that a trace may have baked into a program, and whether any has changed since.
 
-Assigning to a module or a weight ticks `revision`. Lists, dicts, arrays, closures, globals and plain objects
+Assigning to a module ticks `revision`. Lists, dicts, arrays, closures, globals and plain objects
 tell nobody when they change, so they are looked at before every run. To keep that cheap, and to spare
 recompiles for what no trace reads, an attribute or a global counts only if reachable code names it.
 """
 
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial, partialmethod
 from operator import call, is_
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
-from onward.frontend.nn.module import Module, members_of
+from onward.frontend.nn.module import Module, frozen_layers, members_of, revision_of
 from onward.frontend.state import State
 from onward.frontend.tensor import Tensor
 
@@ -33,6 +34,8 @@ class Fingerprint:
 
     def __init__(self, model: Module, *others: object) -> None:
         self._values: list[object] = []
+        self._states: list[State] = []
+        self._modules: list[ref[Module]] = []
         self._reads: list[Callable[[], object]] = []
         self._results: list[object] = []
         self._checks: list[Callable[[], bool]] = []
@@ -57,6 +60,11 @@ class Fingerprint:
             return False
         return not self._checks or all(map(call, self._checks))
 
+    def frozen_parts(self) -> Hashable:
+        """Which weights and layers are frozen now. That is no part of the comparison."""
+        layers = (frozen_layers(module) for each in self._modules if (module := each()) is not None)
+        return *[state.frozen for state in self._states], *layers
+
     def _visit(self, item: object) -> None:
         if type(item) is int:  # which may be too long for `repr`
             self._values.append(hex(item))
@@ -73,7 +81,7 @@ class Fingerprint:
 
     def _visit_parts(self, item: Any) -> None:
         if isinstance(item, State):
-            self._values.append(item.revision)
+            self._states.append(item)
         elif isinstance(item, np.ndarray):
             self._visit_array(item)
         elif isinstance(item, FunctionType):
@@ -105,11 +113,13 @@ class Fingerprint:
         is_library = _in_library(type(item).__module__)
         is_frozen = getattr(getattr(type(item), "__dataclass_params__", None), "frozen", False)
         if isinstance(item, Module):
-            self._values.append(item._revision)
+            self._values.append(revision_of(item))
+            self._modules.append(ref(item))
             self._pending += (member for _, member in members_of(item))
         if type(item).__dictoffset__:
             # A library's private attributes can hold a whole graph.
             hidden = [name for name in vars(item) if is_library and str(name).startswith("_")]
+            hidden += ["_frozen"] if isinstance(item, Module) else []  # `frozen_parts` has it
             self._add_namespace(vars(item), hidden, is_watched=not (is_frozen or isinstance(item, Module)))
         for base in type(item).__mro__:
             if "__slots__" in vars(base) and not _in_library(base.__module__):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
@@ -21,9 +21,6 @@ from onward.frontend.trace import active_trace
 from onward.ir import Array, Shape, scope
 from onward.runtime import exclusive
 
-if TYPE_CHECKING:
-    from onward.frontend.jit import Jit
-
 
 class Saved(Protocol):
     """An entry of a state dict: a `State`, or a weight that is computed from several."""
@@ -39,7 +36,6 @@ class Module:
 
     # What `model(x)` has compiled lies outside `vars`, so that copying a model copies no session.
     __slots__ = ("__dict__", "__weakref__", "_jit")
-    _jit: Jit
     _frozen = False
     _revision = 0
 
@@ -52,9 +48,7 @@ class Module:
         if trace is None:
             from onward.frontend import inference  # it imports this module
 
-            if not hasattr(self, "_jit"):
-                object.__setattr__(self, "_jit", inference.jit_for(self, inference.default_choice()))
-            return inference.infer(self._jit, self, args, kwargs)
+            return inference.infer(self, args, kwargs)
         name = trace.layer_names.get(id(self), "")
         try:
             with scope(name):
@@ -66,11 +60,11 @@ class Module:
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        vars(self)["_revision"] = revision.tick()
+        vars(self)["_revision"] = revision.tick_code()
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        vars(self)["_revision"] = revision.tick()
+        vars(self)["_revision"] = revision.tick_code()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
@@ -160,8 +154,13 @@ class Module:
             found |= whole
         weights = [member for _, member in self._members() if isinstance(member, State)]
         if matches(prefix, pattern) or (found and weights and all(w.frozen == frozen for w in weights)):
-            self._frozen = frozen
+            vars(self)["_frozen"] = frozen  # which outdates no program
+            revision.tick()
         return found or pattern == "*"
+
+    def _frozen_layers(self) -> Hashable:
+        """What is frozen in this module itself, apart from state."""
+        return self._frozen
 
     def _members(self) -> Iterator[tuple[str, Module | State]]:
         """The layers and the state that this module holds itself."""
@@ -202,6 +201,15 @@ class Module:
 
 def members_of(module: Module) -> Iterator[tuple[str, Module | State]]:
     return module._members()
+
+
+def frozen_layers(module: Module) -> Hashable:
+    return module._frozen_layers()
+
+
+def revision_of(module: Module) -> int:
+    """Changes with each assignment to the module."""
+    return module._revision
 
 
 def named_state(module: Module) -> Iterator[tuple[str, State]]:

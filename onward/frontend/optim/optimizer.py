@@ -85,7 +85,7 @@ class Optimizer:
                     f"A schedule maps the number of updates to a factor, and {value!r} does not."
                 )
         else:
-            vars(self)["_revision"] = revision.tick()
+            vars(self)["_revision"] = revision.tick_code()
         if name == "groups":
             value, vars(self)["_rate_of_groups"] = _copied(value), self.lr
         super().__setattr__(name, value)

@@ -8,6 +8,7 @@ from onward.errors import OnwardError
 from onward.frontend.nn.module import Module, state_names
 from onward.frontend.optim import Optimizer
 from onward.frontend.state import State
+from onward.ir import TensorType
 from onward.runtime import World
 
 _SAME_JOB = "Every rank must run the same script with the same model, data and settings."
@@ -33,7 +34,7 @@ def checksum(facts: object) -> int:
 
 def model_facts(model: Module) -> dict[str, str]:
     facts = {
-        f"the weight {name!r}": f"{state.variable.type}{', frozen' if state.frozen else ''}"
+        f"the weight {name!r}": f"{TensorType(state.dtype, state.shape)}{', frozen' if state.frozen else ''}"
         for state, name in state_names(model).items()
     }
     return facts | {f"the layer {name!r}": type(layer).__name__ for name, layer in model.named_modules()}
@@ -50,6 +51,6 @@ def optimizer_facts(optimizer: Optimizer) -> dict[str, str]:
 
 def take_from_rank_zero(world: World, states: Iterable[State]) -> None:
     for state in states:
-        array = world.broadcast(state.variable.pull())
+        array = world.broadcast(state.numpy())
         if world.global_rank:
             state.assign(array)

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from onward.frontend.jit import Jit
 from onward.frontend.jit.compiled import Compiled
-from onward.frontend.state import State
-from onward.frontend.trace import TRAINING, Mode, Trace
+from onward.frontend.trace import TRAINING, Mode, State, Trace
 from onward.ir import Array
 from onward.runtime import World
 from onward.training.step.batch import NO_BATCH, HostBatch

@@ -81,6 +81,6 @@ def _stored(operand: Value | None, trace: Trace) -> Stored | None:
     state = next((state for state, value in trace.reads.items() if value is operand), None)
     return (
         Stored(state, np.arange(operand.size).reshape(operand.shape))
-        if isinstance(state, Parameter)
+        if isinstance(state, Parameter) and not state.frozen
         else None
     )

@@ -36,7 +36,7 @@ def all_finite(trace: Trace, gradients: Iterable[Value]) -> Value:
     """Whether the gradients are finite, and the statistics that the trace has written so far."""
     # A buffer that holds infinities by design must not stop training for good.
     written = [
-        new for state, new in trace.writes.items() if new.is_float and np.isfinite(state.numpy()).all()
+        new for state, new in trace.writes.items() if new.is_float and np.isfinite(state.elements()).all()
     ]
     with scope("loss_scale"):
         # One infinity or NaN spoils a sum.

@@ -1,6 +1,7 @@
 """The portable step: loss, backward pass and optimizer as one file of standard ops, and its first state."""
 
 import json
+import math
 import os
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from onward import passes
 from onward.backends import STANDARD
 from onward.frontend.imported.files.saving import write_model, writing
 from onward.frontend.nn.module import named_state, state_names
-from onward.frontend.trace import TRAINING, Trace, unused_name
+from onward.frontend.trace import Mode, Trace, unused_name
 from onward.frontend.weights import MANIFEST_KEY, STEP_VERSION
 from onward.ir import to_model
 from onward.ir.graph import NEXT
@@ -22,7 +23,7 @@ from onward.training.step.tracer import StepTracer, reciprocal
 def export_step(
     tracer: StepTracer, batch: HostBatch, memory: passes.MemoryPlan, folder: str | os.PathLike[str]
 ) -> None:
-    with Trace(TRAINING).active() as trace:
+    with Trace(Mode(training=True, baked_bytes=math.inf)).active() as trace:
         score = tracer.whole(trace, batch, accuracy=False)
         loss_name = unused_name("loss", {*trace.feeds, *state_names(tracer.state.model).values()})
         loss = score["total"] * reciprocal(score["count"])

@@ -1,10 +1,12 @@
 """What a trainer keeps between steps, beside the model's own weights."""
 
+from typing import Any
+
 import numpy as np
 
 from onward.frontend.nn.module import Module, state_names
 from onward.frontend.optim.optimizer import SlotStore
-from onward.frontend.state import Buffer, Parameter, State
+from onward.frontend.state import Buffer, Parameter
 from onward.training.step.loss_scale import LossScale
 
 RESIDUAL = "residual."
@@ -13,6 +15,9 @@ RESIDUAL = "residual."
 class TrainingState:
     def __init__(self, model: Module, seed: int, *, scales_loss: bool = False) -> None:
         self.model = model
+        for state in state_names(model):
+            if not state.frozen:  # now, so that what an evaluation compiles before the first step stays valid
+                state.make_writable()
         self.seed = Buffer(np.array(seed, np.int64))
         self.updates = Buffer(np.array(0, np.int64))
         self.first_row = Buffer(np.array(0, np.int64))
@@ -25,7 +30,7 @@ class TrainingState:
         # What a sparse exchange has not sent yet. Each rank has its own.
         self.residuals: dict[Parameter, Buffer] = {}
 
-    def names(self) -> dict[State, str]:
+    def names(self) -> dict[Any, str]:
         """Every piece of state, with the name that it has in a graph or a file."""
         names = state_names(self.model)
         own = {name: state for name, state in vars(self).items() if isinstance(state, Buffer)}

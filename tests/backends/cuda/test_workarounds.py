@@ -84,7 +84,7 @@ def test_a_long_concat_in_a_frozen_part_is_captured():
     x, y = generator.normal(size=(4, 4)).astype(np.float32) / 40, np.arange(4) % 3
     with stand_in_gpu() as gpu:
         found = moves("cuda", FrozenStack, x, y)
-    assert sum(session.replays for session in gpu.sessions) == 2
+    assert sum(session.replays for session in gpu.sessions) == 1
     np.testing.assert_allclose(found, moves("cpu", FrozenStack, x, y), atol=1e-6)
 
 

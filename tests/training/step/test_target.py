@@ -112,14 +112,15 @@ def test_dropout_and_the_trainers_options_agree(settings):
     assert_trains_alike(dense, ROWS, steps=4, **settings)
 
 
-def test_a_frozen_part_runs_before_the_kernels():
+def test_a_frozen_part_runs_in_the_kernels_too():
     def partly_frozen():
         model = dense()
         model.freeze("0.*")
         return model
 
     native = assert_trains_alike(partly_frozen, ROWS)
-    assert len(next(iter(native._stepper.jit.cache.values())).program.stages) == 2
+    assert len(next(iter(native._stepper.jit.cache.values())).program.stages) == 1
+    assert "Gemm" not in [node.op for node in step_graph(native).nodes]
 
 
 def test_recomputation_agrees_and_still_saves_memory():
@@ -197,3 +198,17 @@ def test_ranks_end_as_one_portable_process_does(tmp_path):
         np.testing.assert_equal(second, first)
         for name, expected in scenario().items():
             np.testing.assert_allclose(first[name], expected, rtol=1e-5, atol=1e-5, err_msg=name)
+
+
+def test_calling_a_model_uses_the_kernels_unless_its_trainer_does_not(monkeypatch):
+    def has_kernels(model):
+        model(batch(ROWS)[0])
+        (compiled,) = model._jit.cache.values()
+        return any(node.op == KERNEL for node in compiled.program.stages[0].graph.nodes)
+
+    monkeypatch.delenv("ONWARD_TARGET")
+    assert has_kernels(small())
+    assert not has_kernels(trainer_for(small, "portable").model)
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with warnings.catch_warnings(action="error"):
+        assert not has_kernels(small())

@@ -108,7 +108,7 @@ class Trial:
 
     def _differentiate(self, probe: Probe, *, whole: bool) -> None:
         trace = probe.trace
-        weights = {s: v for s, v in trace.reads.items() if isinstance(s, Parameter) and not v.static}
+        weights = {s: v for s, v in trace.reads.items() if isinstance(s, Parameter) and not s.frozen}
         reads = [*trace.feeds.values(), *(value for value in trace.reads.values() if not value.static)]
         try:
             ends = Graph(_numbered(reads), _numbered(self._ends(probe)))

@@ -18,7 +18,7 @@ from onward.frontend.nn.module import Saved
 from onward.frontend.state import Buffer, Parameter, State
 from onward.frontend.trace import unused_name
 from onward.ir import Array, DType, Value
-from onward.ir.types import FLOAT32, FLOATS
+from onward.ir.types import FLOAT32, FLOAT64, FLOATS
 
 _LEARNED = Verdict("parameter", "attribute of a linear model")
 _FITTED = Verdict("constant", "scales the input")
@@ -67,7 +67,7 @@ class Weight:
     def current(self) -> Array:
         """The elements after training, in the file's dtype."""
         stored = self.stored
-        if self.holder is None:
+        if self.holder is None or (isinstance(self.holder, State) and self.holder.from_source):
             return stored
         trained = self.holder.numpy()
         untouched = stored.itemsize > trained.itemsize and np.array_equal(trained, converted(stored, FLOAT32))
@@ -78,8 +78,10 @@ class Weight:
 
     def hold(self) -> None:
         kind: type[State] = Parameter if self.verdict.role == "parameter" else Buffer
-        self.holder = kind(converted(self.current(), FLOAT32))
-        self.holder.frozen = self.verdict.role == "constant"
+        elements = self.current()
+        state = kind.viewing(converted(elements, FLOAT32) if elements.dtype == FLOAT64 else elements, FLOAT32)
+        state.frozen = state.is_constant = self.verdict.role == "constant"
+        self.holder = state
 
 
 def array_in(payload: Payload) -> Array:
