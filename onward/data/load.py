@@ -10,7 +10,7 @@ from typing import cast
 from onward.data.builtin import DATASETS, load_builtin
 from onward.data.dataset import DataInfo, Dataset
 from onward.data.readers.arrays import IGNORED_LABEL, Targets
-from onward.data.readers.files import IMAGE_SUFFIXES, warn
+from onward.data.readers.files import IMAGE_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES, warn
 from onward.data.readers.npz import load_arrays
 from onward.data.request import Form, Request
 from onward.data.text import Vocabulary
@@ -19,7 +19,7 @@ from onward.errors import DataError
 
 _FORMS: dict[str, Form] = {
     **dict.fromkeys((".npz", ".npy"), "arrays"),
-    **dict.fromkeys((".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet", ".pq"), "table"),
+    **dict.fromkeys((".csv", ".tsv", ".tab", *JSON_SUFFIXES, *PARQUET_SUFFIXES), "table"),
     **dict.fromkeys(IMAGE_SUFFIXES, "images"),
 }
 _WAYS_OUT = {
@@ -60,6 +60,7 @@ def load_dataset(
     tokenizer: str | Path | None = None,
     max_length: int | None = None,
     image_size: int | None = None,
+    encoding: str | None = None,
 ) -> Dataset:
     """Loads a built-in data set by name, a file, or a folder of images.
 
@@ -92,6 +93,7 @@ def load_dataset(
         tokenizer=tokenizer,
         max_length=max_length,
         image_size=image_size,
+        encoding=encoding,
     )
     data, form = read(source, request), form_of(source)
     # The commands use these three elsewhere too: in the loss, and to resize batches.

@@ -51,6 +51,7 @@ class Request:
     tokenizer: str | Path | None = None
     max_length: int | None = None
     image_size: int | None = None
+    encoding: str | None = None
     limit: int | None = None  # a reader may stop after so many rows of a split
     own_loss: bool = False  # so the model's outputs need not be classes
     # For a run that began before codes stayed apart, and dates and multi-label targets were known:

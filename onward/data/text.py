@@ -1,38 +1,32 @@
 """Raw text: reading it, and turning it into token ids."""
 
-import codecs
 import io
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO, TextIO
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.data.readers.files import opened, warn
+from onward.data.readers.files import errors_about, opened, warn
 from onward.data.readers.limits import MAX_LINE_LENGTH, MAX_TOKENS
 from onward.errors import DataError
 
 PADDING, UNKNOWN, FIRST_WORD = 0, 1, 2
 USUAL_LENGTH, _SHORTEST_LENGTH = 200, 16
-_SCAN_BYTES = 1 << 20
+_SCAN_BYTES = 1 << 16
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding with --encoding."
+_CUT_CHARACTER = re.compile(rb"(?s)([\x80-\xff]|[\xd8-\xdb].)\Z")
 
 # Saved vocabularies depend on these two. A score such as 7/10, and a word such as "isn't", stay whole.
 _TOKEN = re.compile(r"\w+(?:'\w+|/10\b)*|[!?]")
 _LINE_BREAK_TAG = re.compile(r"<br\s*/?>")
-
-# UTF-32 comes first because its little-endian mark begins with that of UTF-16.
-_BYTE_ORDER_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-    (codecs.BOM_UTF8,): "utf-8-sig",
-}
 
 
 def check_length(tokens: int) -> None:
@@ -103,29 +97,13 @@ class Vocabulary:
         return {word: index for index, word in enumerate(self.words, FIRST_WORD)}
 
 
-def read_texts(path: str | Path) -> list[str]:
-    """The lines of a text file, stripped, without the blank ones."""
+def read_texts(path: str | Path, *, encoding: str | None = None) -> list[str]:
+    """The lines of a text file, stripped, without the blank ones. ``encoding`` overrules the detected one."""
     try:
-        with TextFile(Path(path).expanduser()).open() as file:
-            text = file.read()
+        text = "".join(TextFile(Path(path).expanduser(), encoding).blocks(_SCAN_BYTES))
     except DataError as error:
         raise DataError(f"{path}: {error} It should hold one text a line.") from error
     return split_lines(text, str(path))
-
-
-class TextFile:
-    """A file that is known to be text, in lines of a bounded length. The caller adds the path to errors."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with opened(path) as file:
-            self._encoding = _find_encoding(file, "It", str(path))
-
-    @contextmanager
-    def open(self) -> Iterator[TextIO]:
-        """Every kind of line ending arrives as a line feed."""
-        with opened(self.path) as file, io.TextIOWrapper(file, self._encoding) as text:
-            yield text
 
 
 def split_lines(text: str, origin: str) -> list[str]:
@@ -136,38 +114,74 @@ def split_lines(text: str, origin: str) -> list[str]:
     raise DataError(f"{origin} holds no text. Give a file of one text a line.")
 
 
-def decode_text(content: bytes, origin: str) -> str:
-    if content.isascii() and b"\0" not in content:
-        return content.decode()
-    return content.decode(_find_encoding(io.BytesIO(content), origin, origin))
+def decode_text(content: bytes, origin: str, encoding: str | None = None) -> str:
+    """Decodes bytes that are in memory. `origin` names them in messages."""
+    with errors_about(origin):
+        return "".join(_decoding(io.BytesIO(content), encoding or _detect(content, origin), len(content)))
 
 
-def _find_encoding(file: IO[bytes], subject: str, origin: str) -> str:
-    """Follows a byte order mark; without one, tries UTF-8 and then Windows-1252."""
-    start = file.read(4)
-    marked = [encoding for marks, encoding in _BYTE_ORDER_MARKS.items() if start.startswith(marks)]
-    for encoding in marked[:1] or ["utf-8", "cp1252"]:
-        file.seek(0)
-        with suppress(UnicodeError):
-            _scan(file, encoding, subject)
-            if encoding == "cp1252":
-                warn(f"{origin} is not UTF-8 and was read as Windows-1252. If it is not, save it as UTF-8.")
-            return encoding
-    raise DataError(f"{subject} is not text in a known encoding. Save it as UTF-8.")
+class TextFile:
+    """A text file that is read in blocks, as often as needed. The caller adds the path to errors."""
+
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path = path
+        with opened(path) as file:
+            self._encoding = encoding or _detect(_sample(file), str(path))
+
+    def blocks(self, size: int, skip: int = 0) -> Iterator[str]:
+        """Yields about `size` characters at a time, in whole lines with line feeds, after `skip` lines."""
+        with opened(self.path) as file:
+            yield from _decoding(file, self._encoding, size, skip)
 
 
-def _scan(file: IO[bytes], encoding: str, subject: str) -> None:
-    line, length = 1, 0
-    for text in codecs.iterdecode(iter(lambda: file.read(_SCAN_BYTES), b""), encoding):
-        if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
-            raise DataError(
-                f"{subject} is not text in a known encoding: line {line} holds a NUL. Save it as UTF-8."
-            )
-        end = max(text.rfind("\n"), text.rfind("\r"))
-        line, length = line + text.count("\n"), (0 if end >= 0 else length) + len(text) - end - 1
-        if length > MAX_LINE_LENGTH:
-            raise DataError(
-                f"{subject} has a line, number {line}, over the limit of {MAX_LINE_LENGTH:,} characters. "
-                "Put each row on a line of its own."
-            )
+def _detect(sample: bytes, origin: str) -> str:
+    from charset_normalizer import from_bytes
+
+    # `chunk_size=0` turns off the scoring of how plausible the text looks, which misjudges short files
+    # and tables of symbols. A byte order mark decides, and then whether the bytes are valid.
+    found = from_bytes(sample, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    if (match := found.best()) is None:
+        raise DataError(f"It is not text in a known encoding. {_NAME_THE_ENCODING}")
+    if match.encoding == "cp1252":
+        warn(f"{origin} is not UTF-8 and was read as Windows-1252. If it is not, give --encoding.")
+    return match.encoding
+
+
+def _sample(file: IO[bytes]) -> bytes:
+    """The first block that is not ASCII, since ASCII says nothing about the encoding."""
+    blocks = iter(lambda: file.read(_SCAN_BYTES), b"")
+    sample = bytearray(next((block for block in blocks if not block.isascii()), b""))
+    # The block must not end inside a UTF-8 character or between UTF-16 surrogates.
+    while _CUT_CHARACTER.search(sample[-2:]) and len(sample) < MAX_LINE_LENGTH and (more := file.read(4)):
+        sample += more
+    return bytes(sample)
+
+
+def _decoding(file: IO[bytes], encoding: str, size: int, skip: int = 0) -> Iterator[str]:
+    line = 1 + skip
+    try:
+        with io.TextIOWrapper(file, encoding) as text:
+            for _ in range(skip):
+                text.readline()
+            while block := text.read(size):
+                block = (block + text.readline(MAX_LINE_LENGTH + 1)).removesuffix("\n")
+                block = block.removeprefix("\ufeff") if line == 1 else block
+                if (nul := block.find("\0")) >= 0:
+                    line += block.count("\n", 0, nul)
+                    raise DataError(
+                        f"It is not text in a known encoding: line {line} holds a NUL. {_NAME_THE_ENCODING}"
+                    )
+                line += block.count("\n")
+                if len(block) - block.rfind("\n") - 1 > MAX_LINE_LENGTH:
+                    raise DataError(
+                        f"It has a line, number {line}, over the limit of {MAX_LINE_LENGTH:,} characters. "
+                        "Put each row on a line of its own."
+                    )
+                line += 1
+                yield block + "\n"
+    except LookupError as error:
+        raise DataError(f"{encoding!r} is not an encoding. Give a name such as utf-8 or cp1251.") from error
+    except UnicodeError as error:
+        raise DataError(
+            f"It is not {encoding} text: line {line} or a later one has other bytes. {_NAME_THE_ENCODING}"
+        ) from error

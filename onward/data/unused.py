@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onward.data.dataset import Dataset
-from onward.data.readers.files import warn
+from onward.data.readers.files import PARQUET_SUFFIXES, warn
 from onward.data.request import Form, Request
 from onward.data.schema import Schema
 
@@ -17,16 +17,17 @@ _FOR_TABLES = ("text", "drop", "categorical", "fill_missing", "standardize", "de
 
 def warn_unused(source: str | Path, form: Form | None, data: Dataset, request: Request) -> None:
     """`form` is None for plain texts."""
-    for option in _unused(form, data, request):
+    for option in _unused(source, form, data, request):
         warn(f"{option} has no effect with {source}.")
 
 
-def _unused(form: Form | None, data: Dataset, request: Request) -> Iterator[str]:
+def _unused(source: str | Path, form: Form | None, data: Dataset, request: Request) -> Iterator[str]:
     encodes_text = data.info.kind == "text" and form != "arrays"
     is_read = {
         **dict.fromkeys(_FOR_TABLES, form == "table"),
         **dict.fromkeys(("tokenizer", "max_length"), encodes_text),
         "label": form in ("table", "arrays"),
+        "encoding": form in (None, "table") and Path(source).suffix.lower() not in PARQUET_SUFFIXES,
         "data_dir": form == "built-in" and data.name != "digits",
         "augment": data.train._augmentation is not None,
     }

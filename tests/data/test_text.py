@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from onward.data import Vocabulary, read_texts
+from onward.data import Vocabulary, load_dataset, read_texts
 from onward.data.text import tokenize
 from onward.errors import DataError, OnwardWarning
 
@@ -46,3 +46,46 @@ def test_files_without_text_are_refused(tmp_path, content, message):
         (tmp_path / "a.txt").write_bytes(content)
     with pytest.raises(DataError, match=message):
         read_texts(tmp_path / "a.txt")
+
+
+@pytest.mark.filterwarnings("ignore::onward.errors.OnwardWarning")
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+@pytest.mark.parametrize("line", ["é", "Größe;Maß", "±5°;½;€€€;§¶", "ÀÉÎÕÜ àéîõü", "# coding: cp1252 ñ"])
+def test_short_and_odd_texts_are_not_misjudged(tmp_path, line, encoding):
+    (tmp_path / "a.txt").write_bytes(line.encode(encoding))
+    assert read_texts(tmp_path / "a.txt") == [line]
+
+
+@pytest.mark.filterwarnings("ignore::onward.errors.OnwardWarning")
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le", "utf-16-be", "utf-32-be"])
+def test_it_does_not_matter_where_the_sample_ends(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr("onward.data.text._SCAN_BYTES", 8)
+    mark, end = "\ufeff" * encoding.endswith("e"), "é" if encoding == "cp1252" else "😀é語"
+    for lines in (["a" * length + end * 3, "last"] for length in range(24)):
+        (tmp_path / "a.txt").write_bytes((mark + "\n".join(lines)).encode(encoding))
+        assert read_texts(tmp_path / "a.txt") == lines
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-16-le", "utf-8"])
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.csv", "a,y\n1,да\n2,нет"), ("a.jsonl", '{"a":1,"y":"да"}\n{"a":2,"y":"нет"}')]
+)
+def test_a_named_encoding_overrules_the_detected_one(tmp_path, name, text, encoding):
+    (tmp_path / name).write_bytes(text.encode(encoding.replace("utf-8", "utf-8-sig")))
+    assert load_dataset(tmp_path / name, encoding=encoding).info.class_names == ("да", "нет")
+    assert read_texts(tmp_path / name, encoding=encoding) == text.split("\n")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"),
+    [
+        ("utf-9", "'utf-9' is not an encoding"),
+        ("hex", "'hex' is not an"),
+        ("utf-8", "not utf-8 text.*--encoding"),
+    ],
+)
+def test_a_wrong_encoding_is_refused(tmp_path, encoding, message):
+    (tmp_path / "a.csv").write_bytes("a,y\n1,café\n2,thé\n".encode("cp1252"))
+    with pytest.raises(DataError, match=rf"a\.csv: .*{message}"):
+        load_dataset(tmp_path / "a.csv", encoding=encoding)

@@ -22,6 +22,7 @@ OPTIONS = {
     "fill_missing": (True, "--fill-missing"),
     "standardize": (False, "--no-standardize"),
     "decimal": (".", "--decimal"),
+    "encoding": ("utf-8", "--encoding"),
     "targets": ("labels", "`targets`"),
     "ignored": (-1, "`ignored`"),
 }
@@ -30,7 +31,7 @@ READ = {
     "digits": set(),
     "photos": {*LABELS, "image_size"},
     "a.npz": LABELS,
-    "a.csv": {*LABELS, "text", "drop", "categorical", "fill_missing", "standardize", "decimal"},
+    "a.csv": {*LABELS, "text", "drop", "categorical", "fill_missing", "standardize", "decimal", "encoding"},
 }
 
 
@@ -84,3 +85,8 @@ def test_parquet_reads_the_decimal_mark(tmp_path):
     write(tmp_path, {"a.parquet": parquet({"a": ["1,500", "2,250"], "y": ["p", "q"]})})
     data = load_dataset("a.parquet", decimal=",", standardize=False)
     assert everything(data.train).inputs["x"].ravel().tolist() == [1.5, 2.25]
+
+
+def test_parquet_has_no_encoding(tmp_path):
+    write(tmp_path, {"a.parquet": parquet({"a": [1, 2], "y": ["p", "q"]})})
+    assert told("a.parquet", encoding="cp1251")[1] == ["--encoding has no effect with a.parquet."]

@@ -24,6 +24,7 @@ IMAGE_SUFFIXES = frozenset(
     f".{name}"
     for name in "jpg jpeg jpe jfif png bmp gif webp tif tiff ppm pgm pbm avif".split()  # noqa: SIM905
 )
+JSON_SUFFIXES, PARQUET_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
 _LONGEST_QUOTE = 60
 _LFS = b"version https://git-lfs"
 _LFS_ADVICE = "a Git LFS pointer, not the data. Run `git lfs pull` to fetch the real file."
@@ -53,6 +54,15 @@ def listed(texts: Sequence[str], most: int = 8) -> str:
 
 def warn(message: str) -> None:
     warnings.warn(message, OnwardWarning, stacklevel=3)
+
+
+@contextmanager
+def errors_about(origin: str | Path) -> Iterator[None]:
+    """Puts the name of a file in front of every `DataError` that is raised inside."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{origin}: {error}") from error
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 from onward.data.dataset import DataInfo, Dataset, describe_text
 from onward.data.labels import Classes, as_target
 from onward.data.readers.arrays import is_multi_hot, is_one_hot
-from onward.data.readers.files import warn
+from onward.data.readers.files import JSON_SUFFIXES, PARQUET_SUFFIXES, warn
 from onward.data.readers.spool import Spool
 from onward.data.readers.tables.delimited import open_delimited
 from onward.data.readers.tables.encoding import Encoding
@@ -18,16 +18,11 @@ from onward.data.readers.tables.table import Table, name_key, no_rows
 from onward.data.request import Request
 from onward.data.samples import Array, Samples
 from onward.data.schema import Schema
-from onward.data.text import Vocabulary
+from onward.data.text import TextFile, Vocabulary
 from onward.data.tokenizer import Encoder, joined
 from onward.errors import DataError
 
 __all__ = ["load_table"]
-
-_OPENERS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), open_json_lines),
-    **dict.fromkeys((".parquet", ".pq"), open_parquet),
-}
 
 
 def load_table(path: Path, request: Request) -> Dataset:
@@ -35,7 +30,7 @@ def load_table(path: Path, request: Request) -> Dataset:
         raise DataError(f"--decimal takes a point or a comma, not {request.decimal!r}.")
     encoder = request.encoder
     try:
-        table = _OPENERS.get(path.suffix.lower(), open_delimited)(path, _hints(request), request.decimal)
+        table = _open(path, request)
         planner = Planner(table, request)
         schema, classes = planner.plan()
         encoder = (
@@ -51,6 +46,15 @@ def load_table(path: Path, request: Request) -> Dataset:
     for note in (*planner.notes, *encoding.notes.values()):
         warn(f"{path}: {note}")
     return Dataset(path.stem, Samples(encoding.inputs(), target), None, info)
+
+
+def _open(path: Path, request: Request) -> Table:
+    if path.suffix.lower() in PARQUET_SUFFIXES:
+        return open_parquet(path, request.decimal)
+    text = TextFile(path, request.encoding)
+    if path.suffix.lower() in JSON_SUFFIXES:
+        return open_json_lines(text, request.decimal)
+    return open_delimited(text, _hints(request), request.decimal)
 
 
 def _hints(request: Request) -> set[str]:

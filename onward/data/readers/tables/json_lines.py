@@ -1,9 +1,9 @@
 """JSON Lines, and a JSON array of objects. Nested objects and lists become columns such as a.b and a[0]."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
+from itertools import count
 from typing import Any
 
 import pyarrow as pa
@@ -20,9 +20,8 @@ _decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).d
 _CELLS_AT_ONCE = 1 << 20
 
 
-def open_json_lines(path: Path, hints: Collection[str], decimal: str | None) -> Table:
+def open_json_lines(text: TextFile, decimal: str | None) -> Table:
     """The columns are the keys of the first two megabytes or so."""
-    text = TextFile(path)
     _, records, _ = next(_records(text), ((), (), ""))
     if not records:
         raise no_rows()
@@ -58,27 +57,21 @@ def _strings(cells: list[str | None]) -> pa.Array:
 
 
 def _records(text: TextFile) -> Iterator[tuple[list[int], list[Record], str]]:
-    with text.open() as file:
-        is_array = file.read(1024).lstrip().startswith("[")
-    with text.open() as file:
-        if is_array:
-            if text.path.stat().st_size > MAX_JSON_ARRAY_BYTES:
-                raise DataError(
-                    f"It is one JSON array of over {MAX_JSON_ARRAY_BYTES >> 20} MiB. Write an object a line."
-                )
-            items = list(enumerate(_parse(file.read(), 1), 1))
-            yield [n for n, _ in items], [_record(item, f"Item {n}") for n, item in items], "Item"
-            return
-        done = 0
-        while lines := file.readlines(CHUNK_CHARACTERS):
-            filled = {n: line for n, line in enumerate(lines, done + 1) if line.strip()}
-            done += len(lines)
-            if filled:
-                yield (
-                    list(filled),
-                    [_record(_parse(line, n), f"Line {n}") for n, line in filled.items()],
-                    "Line",
-                )
+    """Yields groups of records, with the number of each and the word for what those numbers count."""
+    if next(text.blocks(1024), "").lstrip().startswith("["):
+        if text.path.stat().st_size > MAX_JSON_ARRAY_BYTES:
+            raise DataError(
+                f"It is one JSON array of over {MAX_JSON_ARRAY_BYTES >> 20} MiB. Write an object a line."
+            )
+        items = dict(enumerate(_parse("".join(text.blocks(CHUNK_CHARACTERS)), 1), 1))
+        yield list(items), [_record(item, f"Item {n}") for n, item in items.items()], "Item"
+        return
+    numbers = count(1)
+    for block in text.blocks(CHUNK_CHARACTERS):
+        if lines := {
+            n: line for line, n in zip(block.split("\n")[:-1], numbers, strict=False) if line.strip()
+        }:
+            yield list(lines), [_record(_parse(line, n), f"Line {n}") for n, line in lines.items()], "Line"
 
 
 def _parse(content: str, line: int) -> Any:

@@ -1,6 +1,6 @@
 """Parquet files. Structs and lists become columns such as a.b and a[0]."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from onward.errors import DataError
 _CELLS_AT_ONCE, _MOST_ROWS = 1 << 20, 1 << 13
 
 
-def open_parquet(path: Path, hints: Collection[str], decimal: str | None) -> Table:
+def open_parquet(path: Path, decimal: str | None) -> Table:
     first = next(_chunks(path, 64), None)
     if first is None:
         raise no_rows()
