@@ -8,7 +8,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from benchmarks.distributed_rank import on_this_host
+from benchmarks.distributed.rank import on_this_host
 
 PUBLISHED = {
     "fp32": 0.9831,

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from benchmarks.distributed_rank import measure, on_this_host
+from benchmarks.distributed.rank import measure, on_this_host
 
 RUNS = {
     "fp32, no overlap": {"overlap": False},

@@ -2,9 +2,9 @@
 
 import sys
 
-from benchmarks import gpu_checks
+from benchmarks.gpu import checks
 from tests.backends.cuda.stand_in import stand_in_gpu
 
 if __name__ == "__main__":
     with stand_in_gpu():
-        gpu_checks.main(*sys.argv[1:])
+        checks.main(*sys.argv[1:])

@@ -11,7 +11,7 @@ from onward.ir import Graph, TensorType, op, placeholder
 from onward.ir.schema import schema_of
 from onward.ir.types import BFLOAT16, FLOAT16
 from tests.backends.cuda.cases import assert_same_step, first_step, model_and_batch
-from tests.backends.cuda.read_kernels import TABLE
+from tests.backends.cuda.real_provider.read_kernels import TABLE
 from tests.backends.cuda.stand_in import stand_in_gpu
 
 LARGE = [pytest.param(name, marks=pytest.mark.long) for name in ("resnet", "resnet50", "xception")]

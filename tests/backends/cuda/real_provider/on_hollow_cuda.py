@@ -91,7 +91,7 @@ def test_auto_leaves_a_gpu_for_which_the_wheel_has_no_code(capfd):
 
 @pytest.mark.parametrize("leaks", [False, True])
 def test_pinned_memory_does_not_grow(leaks, monkeypatch):
-    monkeypatch.setattr("onward.backends.cuda.program._MOST_REPLAYED", 0)
+    monkeypatch.setattr("onward.backends.cuda.program._MAX_REPLAYED", 0)
     if leaks:
         monkeypatch.setattr("onward.backends.cuda.runs._SYNCHRONISE_EVERY", 10**9)
     x = np.ones((2, 2), np.float32)

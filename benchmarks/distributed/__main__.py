@@ -5,7 +5,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks.distributed_rank import measure, on_this_host
+from benchmarks.distributed.rank import measure, on_this_host
 
 
 def main():

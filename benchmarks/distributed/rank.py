@@ -19,7 +19,7 @@ def measure(launcher, **job):
     """Rank 0's median `seconds` for a step, and for Onward the `bytes` that it sends in one."""
     command = [*launcher, sys.executable, "-W", "ignore", "-m", __name__, json.dumps(job)]
     environment = os.environ | FAIR_ALLOCATOR | {"OMP_NUM_THREADS": "1"}
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     output = subprocess.run(command, cwd=root, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(output.stdout.splitlines()[-1])
 

@@ -4,15 +4,13 @@ With --check, it checks the whole CUDA path instead, in under eight minutes and 
 """
 
 import argparse
-import itertools
 import os
-import statistics
 import sys
 import time
 from fnmatch import fnmatch
 
-import onward
-from benchmarks.gpu_runner import FAILED, Check, run_checks, table
+from benchmarks.gpu.runner import FAILED, Check, run_checks, table
+from benchmarks.gpu.timing import median_seconds, onward_step, torch_for, torch_step
 from benchmarks.workloads import WORKLOADS
 
 STEPS, ROUNDS = 30, 7
@@ -20,7 +18,7 @@ PRECISIONS = ("fp32", "fp16", "bf16")
 BUILT_IN = [name for name, each in WORKLOADS.items() if each.is_built_in]
 # The slow ones first.
 CHECKED_MODELS = ("resnet50", "xception", "resnet34", "resnet", "lstm", "transformer", "cnn", "mlp")
-CHECK_COMMAND = [sys.executable, "-m", "benchmarks.gpu_checks"]
+CHECK_COMMAND = [sys.executable, "-m", "benchmarks.gpu.checks"]
 _TIMING_SHARE = 0.4  # of the budget, which the other checks cannot take
 
 
@@ -56,7 +54,7 @@ def main(arguments=None):
 
 
 def planned_checks(device, patterns):
-    """Those that may share the GPU, and those that are timed. Each names a function of `gpu_checks`."""
+    """Those that may share the GPU, and those that are timed. Each names a function in checks.py."""
     together = [("host",), ("nccl",), ("failed_capture",)]
     together += [("tests", selection) for selection in ("learns", "two_gpus", "not (learns or two_gpus)")]
     together += [("digits", "cnn", precision) for precision in PRECISIONS] + [("digits", "resnet", "fp16")]
@@ -81,57 +79,6 @@ def check(together, alone, budget):
     outcomes += run_checks(alone, deadline)
     print(f"\n{table(outcomes)}")
     return int(any(outcome.status == FAILED for outcome in outcomes))
-
-
-def median_seconds(steps, workload, rounds, count):
-    """For each of `steps`. They take turns, and the first round warms up."""
-    batches = list(workload.batches())
-    times = [[seconds_per_step(step, batches, count) for step in steps] for _ in range(rounds + 1)][1:]
-    return [statistics.median(side) for side in zip(*times, strict=True)]
-
-
-def seconds_per_step(step, batches, count):
-    start = time.perf_counter()
-    losses = [step(*batch) for batch in itertools.islice(itertools.cycle(batches), count)]
-    float(losses[-1])  # waits for the device
-    return (time.perf_counter() - start) / count
-
-
-def torch_for(device):
-    import torch
-
-    if device != "cpu" and not torch.cuda.is_available():
-        raise ImportError("this PyTorch has no CUDA. Install a build of the same version that has.")
-    # As ONNX Runtime does by default.
-    torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
-    return torch
-
-
-def onward_step(workload, device, precision):
-    optimizer = (onward.optim.Adam if workload.uses_adam else onward.optim.SGD)(**workload.optimizer_settings)
-    model = workload.onward_model()
-    return onward.Trainer(model, "cross_entropy", optimizer, device=device, precision=precision).step
-
-
-def torch_step(workload, device, precision):
-    torch = torch_for(device)
-    model, kind = workload.torch_model().to(device), torch.device(device).type
-    rule, settings = torch.optim.Adam if workload.uses_adam else torch.optim.SGD, workload.optimizer_settings
-    optimizer = rule(model.parameters(), fused=True, **settings)
-    scaler = torch.amp.GradScaler(kind, enabled=precision == "fp16")
-    narrow = torch.float16 if precision == "fp16" else torch.bfloat16
-
-    def step(*batch):
-        x, y = (torch.from_numpy(array).to(device, non_blocking=True) for array in batch)
-        optimizer.zero_grad()
-        with torch.autocast(kind, narrow, enabled=precision != "fp32"):
-            loss = torch.nn.functional.cross_entropy(model(x), y)
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        return loss.detach()
-
-    return step
 
 
 if __name__ == "__main__":

@@ -16,8 +16,8 @@ from unittest import mock
 import numpy as np
 
 import onward
-from benchmarks.gpu import median_seconds, onward_step, torch_step
-from benchmarks.gpu_runner import FAILED, PASSED, RESULT, SKIPPED
+from benchmarks.gpu.runner import FAILED, PASSED, RESULT, SKIPPED
+from benchmarks.gpu.timing import median_seconds, onward_step, torch_step
 from benchmarks.workloads import WORKLOADS
 from onward import models, nn, optim
 from onward.backends import find_device

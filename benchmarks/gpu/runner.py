@@ -50,7 +50,7 @@ def _run(check, deadline):
             stdout=log,
             stderr=log,
             env=environment,
-            cwd=Path(__file__).parents[1],
+            cwd=Path(__file__).parents[2],
         )
         try:
             trouble = f"ended with code {code}" if (code := process.wait(limit)) else None

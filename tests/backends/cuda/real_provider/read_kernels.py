@@ -1,4 +1,4 @@
-"""Rewrites kernels.txt from the installed onnxruntime-gpu: `python -m tests.backends.cuda.read_kernels`.
+"""Run as a module, this rewrites kernels.txt from the installed onnxruntime-gpu.
 
 ORT generates its docs/OperatorKernels.md from the same registry. Reading it loads the GPU providers, so this
 builds hollow libraries for them to link against, which takes Linux, binutils and gcc, but no GPU.

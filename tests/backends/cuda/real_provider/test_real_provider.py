@@ -9,7 +9,7 @@ import pytest
 
 from onward.backends.cuda import probe
 from onward.ir.ort import onnxruntime
-from tests.backends.cuda.read_kernels import build_hollow_libraries
+from tests.backends.cuda.real_provider.read_kernels import build_hollow_libraries
 
 HERE = Path(__file__).parent
 

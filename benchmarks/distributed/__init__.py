@@ -1,0 +1,1 @@
+"""Timings of training on several ranks: `python -m benchmarks.distributed`."""

@@ -1,0 +1,1 @@
+"""Timings and checks on a GPU: `python -m benchmarks.gpu`."""

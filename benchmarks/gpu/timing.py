@@ -1,0 +1,58 @@
+"""A training step of Onward and of PyTorch eager on one device, and how they are timed."""
+
+import itertools
+import statistics
+import time
+
+import onward
+
+
+def median_seconds(steps, workload, rounds, count):
+    """For each of `steps`. They take turns, and the first round warms up."""
+    batches = list(workload.batches())
+    times = [[seconds_per_step(step, batches, count) for step in steps] for _ in range(rounds + 1)][1:]
+    return [statistics.median(side) for side in zip(*times, strict=True)]
+
+
+def seconds_per_step(step, batches, count):
+    start = time.perf_counter()
+    losses = [step(*batch) for batch in itertools.islice(itertools.cycle(batches), count)]
+    float(losses[-1])  # waits for the device
+    return (time.perf_counter() - start) / count
+
+
+def torch_for(device):
+    import torch
+
+    if device != "cpu" and not torch.cuda.is_available():
+        raise ImportError("this PyTorch has no CUDA. Install a build of the same version that has.")
+    # As ONNX Runtime does by default.
+    torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+    return torch
+
+
+def onward_step(workload, device, precision):
+    optimizer = (onward.optim.Adam if workload.uses_adam else onward.optim.SGD)(**workload.optimizer_settings)
+    model = workload.onward_model()
+    return onward.Trainer(model, "cross_entropy", optimizer, device=device, precision=precision).step
+
+
+def torch_step(workload, device, precision):
+    torch = torch_for(device)
+    model, kind = workload.torch_model().to(device), torch.device(device).type
+    rule, settings = torch.optim.Adam if workload.uses_adam else torch.optim.SGD, workload.optimizer_settings
+    optimizer = rule(model.parameters(), fused=True, **settings)
+    scaler = torch.amp.GradScaler(kind, enabled=precision == "fp16")
+    narrow = torch.float16 if precision == "fp16" else torch.bfloat16
+
+    def step(*batch):
+        x, y = (torch.from_numpy(array).to(device, non_blocking=True) for array in batch)
+        optimizer.zero_grad()
+        with torch.autocast(kind, narrow, enabled=precision != "fp32"):
+            loss = torch.nn.functional.cross_entropy(model(x), y)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return loss.detach()
+
+    return step
