@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from onward.ir.reading.bodies import has_body
+from onward.ir.reading.function_bodies import has_body
 from onward.ir.reading.reader import IMPORTERS
 from onward.ir.schema import OPSET, OWN_DOMAIN, schema_of, split_domain
 from onward.passes.autodiff import registry

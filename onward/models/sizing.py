@@ -1,4 +1,4 @@
-"""The two ends of a model, which the data decides."""
+"""A model's input layer and number of outputs, which follow from the data."""
 
 import numpy as np
 

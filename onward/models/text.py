@@ -32,9 +32,9 @@ class LSTMClassifier(nn.Module):
 
     def forward(self, x: Tensor) -> Any:
         # An LSTM's outputs lie between -1 and 1, so this keeps padding out of the maximum.
-        handicap = _padding(x).unsqueeze(-1) * 2.0
+        penalty = _padding(x).unsqueeze(-1) * 2.0
         states, _ = self.lstm(self.embedding(x))
-        return self.out((states - handicap).amax(1))
+        return self.out((states - penalty).amax(1))
 
 
 class TransformerClassifier(nn.Module):

@@ -34,12 +34,12 @@ class Xception(nn.Module):
         self.input = ImageInput(info, image_size)
         stride, padding = (1, 1) if self.input.is_small else (2, 0)
         self.stem = nn.Sequential(
-            *(
-                nn.Conv2d(self.input.channels, 32, 3, stride, padding, bias=False),
-                nn.BatchNorm2d(32),
-                nn.ReLU(),
-            ),
-            *(nn.Conv2d(32, 64, 3, padding=padding, bias=False), nn.BatchNorm2d(64), nn.ReLU()),
+            nn.Conv2d(self.input.channels, 32, 3, stride, padding, bias=False),
+            nn.BatchNorm2d(32),
+            nn.ReLU(),
+            nn.Conv2d(32, 64, 3, padding=padding, bias=False),
+            nn.BatchNorm2d(64),
+            nn.ReLU(),
         )
         self.blocks = nn.Sequential(
             Block(64, 128, 128, first_relu=False),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def allowed_cores() -> set[str]:
-    """One name for each. Hardware threads of one core count once, as a second adds nothing to a product."""
+    """One name for each. Hardware threads of one core count once, as a second does not speed up a matmul."""
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     return {_core_of(cpu) for cpu in cpus}
 

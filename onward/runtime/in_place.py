@@ -91,16 +91,17 @@ def _unordered_readers(graph: Graph) -> dict[Node, list[Node]]:
     return waits
 
 
-def _nothing_after(value: Value) -> Value:
+def _empty_from(value: Value) -> Value:
+    """An empty tensor that depends on `value`."""
     return emit("Shape", [value], {"end": 0}, types=[TensorType(INT64, (0,))])[0]
 
 
 def _signal(value: Value) -> Value:
-    """Something that exists once `value` does, and keeps no large tensor alive."""
-    return value if 0 <= value.nbytes <= _SMALL_BYTES else _nothing_after(value)
+    """A value that depends on `value`, to wait for without keeping a large tensor alive."""
+    return value if 0 <= value.nbytes <= _SMALL_BYTES else _empty_from(value)
 
 
 def _after(value: Value, others: Sequence[Value]) -> Value:
     """`value` itself, once `others` have been computed."""
-    shape = op.Concat(constant(value.shape, INT64), *map(_nothing_after, others), axis=0)
+    shape = op.Concat(constant(value.shape, INT64), *map(_empty_from, others), axis=0)
     return emit("Reshape", [value, shape], {"allowzero": 1}, types=[value.type])[0]

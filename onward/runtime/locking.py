@@ -15,7 +15,7 @@ _next_in_line = threading.Lock()
 
 
 def exclusive() -> AbstractContextManager[object]:
-    """`lock`, after any thread that waits for it. A loop of steps would otherwise take it back each time."""
+    """Returns `lock` once waiting threads have had their turn. A loop of steps could starve them."""
     if not lock._is_owned():  # type: ignore[attr-defined]
         with _next_in_line, lock:
             pass

@@ -33,7 +33,7 @@ _Stages = tuple[int, int]  # the first and the last of a lifetime
 
 def place_handed(tensors: Mapping[str, Lifetime], device: Device) -> dict[str, Place]:
     """Fills the blocks that other programs have made, and adds one for whatever does not fit."""
-    # Those that live and die together lie side by side, so the work does not grow with their number.
+    # Tensors with the same lifetime are placed as one group, so the work does not grow with their number.
     sizes: dict[_Stages, int] = defaultdict(int)
     within = {}
     for name, (type_, first, last) in tensors.items():
@@ -74,11 +74,11 @@ def place_bucket(members: Mapping[str, TensorType], device: Device, parts: int) 
 
 
 def _pack(sizes: Mapping[_Stages, int], capacity: float) -> dict[_Stages, int]:
-    """For each group that fits, the lowest offset at which it meets none that lives at the same time."""
+    """For each group that fits, the lowest offset at which it overlaps none that is live with it."""
     offsets: dict[_Stages, int] = {}
     for (first, last), size in sizes.items():
-        rivals = [(at, at + sizes[a, b]) for (a, b), at in offsets.items() if a <= last and first <= b]
-        offset = _first_gap(sorted(rivals), size)
+        occupied = [(at, at + sizes[a, b]) for (a, b), at in offsets.items() if a <= last and first <= b]
+        offset = _first_gap(sorted(occupied), size)
         if offset + size <= capacity:
             offsets[first, last] = offset
     return offsets

@@ -34,7 +34,7 @@ def test_independent_tasks_stay_apart(monkeypatch):
 def command_of_workers(monkeypatch, count):
     started = []
     monkeypatch.setattr(os, "execve", lambda _, *call: started.extend(call))
-    monkeypatch.setattr(launch, "_outlast_the_reader", lambda: None)
+    monkeypatch.setattr(launch, "_survive_a_closed_pipe", lambda: None)
     launch.become_workers(count, [])
     return started
 

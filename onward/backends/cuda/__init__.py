@@ -24,11 +24,9 @@ class Cuda(Portable):
     unrolled_steps = 256
 
     def lower_node(self, node: Node, inputs: Sequence[Value | None]) -> Outputs:
-        return (
-            lowering.apply(self, node, inputs)
-            if node.op in lowering.by_op
-            else super().lower_node(node, inputs)
-        )
+        if node.op in lowering.by_op:
+            return lowering.apply(self, node, inputs)
+        return super().lower_node(node, inputs)
 
     def computes_in(self, dtype: DType) -> bool:
         return True
@@ -37,7 +35,7 @@ class Cuda(Portable):
         return self.contrib_ops
 
     def has_recurrent_kernel(self, cell: Cell, x: Value, peepholes: Value | None) -> bool:
-        """cuDNN runs the usual cells alone."""
+        """cuDNN runs only the default cells."""
         activations = tuple(map(Activation, DEFAULT_ACTIVATIONS[cell.op]))
         usual = Cell(cell.op, activations, None, False, cell.op == "GRU")
         return cell == usual and peepholes is None and not 0 < x.shape[0] <= self.unrolled_steps

@@ -62,7 +62,7 @@ class Stream:
             _checked(cudart.cudaMemcpyAsync(target, source, size, kind, self.handle))
 
     def abandon_capture(self) -> None:
-        """A stream that is left capturing runs nothing. The error of a spoilt capture is of no interest."""
+        """A stream that is left capturing runs nothing. The error of the failed capture is ignored."""
         status = _checked(cudart.cudaStreamIsCapturing(self.handle))
         if status != cudart.cudaStreamCaptureStatus.cudaStreamCaptureStatusNone:
             error, graph = cudart.cudaStreamEndCapture(self.handle)
@@ -76,7 +76,7 @@ class DeviceMemory:
 
 
 class PinnedMemory:
-    """Host memory that the GPU copies to and from while the host goes on."""
+    """Host memory that the GPU copies to and from asynchronously."""
 
     def __init__(self, size: int) -> None:
         address = _checked(cudart.cudaHostAlloc(max(size, 1), cudart.cudaHostAllocDefault))

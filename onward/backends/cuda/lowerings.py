@@ -1,4 +1,4 @@
-"""Convolution and pooling on a GPU: cuDNN's kernels where an op reaches them, else one large product."""
+"""Convolution and pooling on a GPU: cuDNN where a standard op leads to it, or else im2col and a matmul."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,7 +14,7 @@ from onward.passes.lowering import Lowering, Lowerings, Outputs
 # These take the place of the portable ones.
 lowering = Lowerings()
 # The kernels count elements in int32, and patches are many times the size of an image.
-_MOST_PATCH_ELEMENTS = 2**30
+_MAX_PATCH_ELEMENTS = 2**30
 
 
 def _cuda(*ops: str, batched: int = 1, sums: bool = False) -> Callable[[Lowering], Lowering]:
@@ -26,7 +26,7 @@ def _cuda(*ops: str, batched: int = 1, sums: bool = False) -> Callable[[Lowering
     def register(lower: Lowering) -> Lowering:
         def in_parts(backend: Backend, node: Node, *inputs: Value) -> Outputs:
             whole, rows = lower(backend, node, *inputs), inputs[0].shape[0]
-            if not isinstance(whole, Value) or rows < 2 or _largest(whole, inputs) <= _MOST_PATCH_ELEMENTS:
+            if not isinstance(whole, Value) or rows < 2 or _largest(whole, inputs) <= _MAX_PATCH_ELEMENTS:
                 return whole
             halves = []
             for start, stop in ((0, rows // 2), (rows // 2, rows)):
@@ -59,7 +59,7 @@ def _kept(backend: Backend, node: Node, x: Value, *others: Value) -> Outputs:
 
 @_cuda("AveragePool")
 def _average_pool(backend: Backend, node: Node, x: Value) -> Outputs:
-    """cuDNN knows no dilation, and counts only padding that is the same on both sides."""
+    """cuDNN supports no dilation, and counts only padding that is the same on both sides."""
     window = pool_window(node.attrs, x, node.outputs[0])
     plain = window.before == window.after and max(window.dilations) == 1 and not node.attrs["ceil_mode"]
     return None if plain and _suits_cudnn(x) else portable.by_op[node.op](backend, node, x)
@@ -82,14 +82,14 @@ def _input_gradient(backend: Backend, node: Node, g: Value, w: Value) -> Outputs
         return op.ConvTranspose(g, w, pads=window.before * 2, output_padding=rest, **geometry)
     result = op.ConvTranspose(g, w, **geometry)
     for i, (size, start) in enumerate(zip(window.input, window.before, strict=True)):
-        result = padded(result, {2 + i: (0, max(start + size - window.span(i), 0))})
+        result = padded(result, {2 + i: (0, max(-window.overhang(i), 0))})
         result = result.slice(2 + i, start, start + size)
     return result
 
 
 @_cuda("onward.ConvWeightGradient", batched=2, sums=True)
 def _weight_gradient(backend: Backend, node: Node, g: Value, x: Value) -> Value:
-    """No ONNX op reaches cuDNN's kernel for this. Winograd's form would magnify the rounding of TF32."""
+    """No ONNX op runs cuDNN's kernel for this. Winograd's form would magnify the rounding of TF32."""
     window, group = node.attrs["window"], node.attrs["group"]
     columns = g.shape[0] * window.positions
     rows = batch_last(g).reshape((group, g.shape[1] // group, columns))
@@ -102,10 +102,9 @@ def _max_pool_gradient(backend: Backend, node: Node, g: Value, x: Value, y: Valu
     window: Window = node.attrs["window"]
     if not _suits_cudnn(x) or max(window.dilations) > 1:
         return portable.by_op[node.op](backend, node, g, x, y)
-    after = [max(window.span(i) - window.before[i] - size, 0) for i, size in enumerate(window.input)]
+    after = [max(window.overhang(axis), 0) for axis in range(window.rank)]
     attrs = {"kernel_shape": window.kernel, "strides": window.strides, "pads": (*window.before, *after)}
     _, indices = emit("MaxPool", [x], attrs, types=[TensorType(x.dtype, y.shape), TensorType(INT64, y.shape)])
     zeros = full(TensorType(g.dtype, (x.size,)), 0)
-    return op.ScatterElements(zeros, indices.reshape((-1,)), g.reshape((-1,)), reduction="add").reshape(
-        x.shape
-    )
+    sums = op.ScatterElements(zeros, indices.reshape((-1,)), g.reshape((-1,)), reduction="add")
+    return sums.reshape(x.shape)

@@ -1,4 +1,4 @@
-"""Sums a step's buckets across GPUs, in place and on a stream beside the step's."""
+"""All-reduces a step's buckets across GPUs, in place and on a stream of its own."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -18,8 +18,8 @@ from onward.runtime.distributed.world import Transfer
 from onward.runtime.program import RUN_ERRORS, Call, Program, Stage, failure_reason
 from onward.runtime.variable import Variable
 
-# Each replayed program holds its temporaries for good, so batches of ever new shapes get no graphs.
-_MOST_REPLAYED = 4
+# A program that is captured as a CUDA graph never frees its temporaries, so only a few shapes get one.
+_MAX_REPLAYED = 4
 _replayed: WeakSet["GpuProgram"] = WeakSet()
 
 
@@ -29,7 +29,7 @@ class GpuProgram(Program):
     ) -> None:
         self._gpu = gpu_at(device.index)
         self._staging = staging_of(self._gpu)
-        self._may_replay = len(_replayed) < _MOST_REPLAYED
+        self._may_replay = len(_replayed) < _MAX_REPLAYED
         super().__init__(stages, state, threads, device)
 
     def run(self, feeds: Mapping[str, Array]) -> None:

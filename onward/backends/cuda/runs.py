@@ -41,7 +41,7 @@ class PlainRun:
 
 
 class Replay:
-    """ORT's first run executes a graph several times while it captures it. Here that run leaves no trace.
+    """ORT's first run executes a graph several times while it captures it. State is restored after it.
 
     No run synchronises, since the captured graph may read pinned buffers that ORT would then free.
     """

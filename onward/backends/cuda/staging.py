@@ -1,4 +1,4 @@
-"""Moves batches in and results out without stopping the host or the GPU."""
+"""Asynchronous copies of batches to the GPU and of results back, through pinned memory."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ class Staging:
         self._readings: deque[tuple[PinnedMemory, Callable[[], Array]]] = deque()
 
     def send(self, feeds: Sequence[tuple[Variable, Array]]) -> None:
-        """The upload runs beside the last step. Only a copy within the GPU waits for that step's end."""
+        """The upload overlaps the previous step. Only a copy within the GPU waits for that step's end."""
         offsets = np.cumsum([0, *(padded_bytes(variable.type) for variable, _ in feeds)]).tolist()
         slot, stream = self._next_slot(offsets[-1]), self._gpu.stream
         for (variable, array), offset in zip(feeds, offsets, strict=False):

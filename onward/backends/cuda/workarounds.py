@@ -17,8 +17,8 @@ from onward.ir.ops.indexing import iota
 from onward.ir.ops.window import PADDING
 from onward.ir.types import FLOAT64, INT64, UNKNOWN
 
-_MOST_CONCAT_INPUTS = 32  # while a CUDA graph is captured
-_MOST_ELEMENTS = 2**31 - 1
+_MAX_CONCAT_INPUTS = 32  # while a CUDA graph is captured
+_MAX_ELEMENTS = 2**31 - 1
 _BLOCK = 256  # threads
 
 _Outputs = Value | Sequence[Value] | None
@@ -36,7 +36,7 @@ def avoid_kernel_faults(graph: Graph) -> Graph:
 
 def _require_int32_positions(node: Node) -> None:
     for value in (*node.operands, *node.outputs):
-        if value.size > _MOST_ELEMENTS:
+        if value.size > _MAX_ELEMENTS:
             raise UnsupportedError(
                 f"{node.op} in {node.scope or 'the model'} works on {value.type}, but ONNX Runtime's CUDA "
                 "kernels reach fewer than 2^31 elements. Use a smaller batch, with --accumulate."
@@ -44,10 +44,10 @@ def _require_int32_positions(node: Node) -> None:
 
 
 def _concat(node: Node, *parts: Value) -> Value | None:
-    if len(parts) <= _MOST_CONCAT_INPUTS:
+    if len(parts) <= _MAX_CONCAT_INPUTS:
         return None
     while len(parts) > 1:
-        groups = (parts[i : i + _MOST_CONCAT_INPUTS] for i in range(0, len(parts), _MOST_CONCAT_INPUTS))
+        groups = (parts[i : i + _MAX_CONCAT_INPUTS] for i in range(0, len(parts), _MAX_CONCAT_INPUTS))
         parts = tuple(op.Concat(*group, **node.attrs) if group[1:] else group[0] for group in groups)
     return parts[0]
 
@@ -64,7 +64,7 @@ def _gemm(node: Node, a: Value, b: Value, addend: Value | None = None) -> Value 
 def _max_pool(node: Node, x: Value) -> _Outputs:
     """The kernel for indices and dilations looks for an element above `first - 1`.
 
-    If the first is NaN, or a maximum so large that 1 is lost on it, the index points before the plane.
+    If the first is NaN, or a maximum so large that it equals `first - 1`, the index points before the plane.
     Any right index is at least the first element's.
     """
     y = node.outputs[0]

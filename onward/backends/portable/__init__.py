@@ -7,12 +7,11 @@ from onward.backends.backend import Backend
 # Importing a module registers its lowerings.
 from onward.backends.portable import (  # noqa: F401
     attention,
-    conv_transpose,
     convolution,
     normalization,
     pooling,
     recurrent,
-    segments,
+    segment_sum,
 )
 from onward.backends.portable.registry import lowering
 from onward.ir import Node, Value

@@ -1,4 +1,4 @@
-"""Fused attention in standard ops again. Both passes compute the weights, and `simplify` merges the two."""
+"""Flash attention in standard ops. Both passes compute the weights, and `simplify` merges the two."""
 
 from collections.abc import Sequence
 
@@ -20,10 +20,10 @@ def _backward(
     backend: Backend, node: Node, g: Value, result: Value, saved: Value, *operands: Value
 ) -> Sequence[Value]:
     q, k, v, *mask = operands
-    weights, of_weights = _weights(node, q, k, *mask), g @ v.mT
-    of_scores = weights * (of_weights - (of_weights * weights).sum(-1, keepdims=True))
+    weights, d_weights = _weights(node, q, k, *mask), g @ v.mT
+    d_scores = weights * (d_weights - (d_weights * weights).sum(-1, keepdims=True))
     scale = node.attrs["scale"]
-    return [of_scores @ k * scale, of_scores.mT @ q * scale, weights.mT @ g]
+    return [d_scores @ k * scale, d_scores.mT @ q * scale, weights.mT @ g]
 
 
 def _weights(node: Node, q: Value, k: Value, mask: Value | None = None) -> Value:

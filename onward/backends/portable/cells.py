@@ -48,7 +48,7 @@ class _Gate:
         self.y = function(self._x, *activation.parameters)
 
     def slope_times(self, factor: Value | None) -> Value:
-        """The inner products are those that the cells compute anyway, in the same order, so they merge."""
+        """`factor` times the derivative, written so that `simplify` merges its parts with the cell's own."""
         name, y = self._activation.name, self.y
         if name == "Sigmoid":
             product = y if factor is None else factor * y
@@ -63,11 +63,11 @@ class _Gate:
 
 @dataclass(frozen=True)
 class Recurrence:
-    """What a time step reads beside its own slices. `r` is [gates * width, width], and already a factor."""
+    """What a time step reads beside its own slices. `r` is [gates * width, width], after `Cell.factor`."""
 
     cell: Cell
     r: Value
-    bias: Value | None = None  # the part that cannot join the input's product
+    bias: Value | None = None  # the part of the bias that cannot be added to the input's matmul
     peepholes: Value | None = None
 
     def gate(self, position: int, x: Value) -> _Gate:
@@ -131,7 +131,7 @@ def _lstm(layer: Recurrence, xw: Value, h: Value, c: Value) -> tuple[Values, Val
     else:
         keep, to_i, to_f = f.y, i.slope_times(g.y), f.slope_times(c)
     next_c = c * keep + g.y * i.y
-    # As in ONNX Runtime, the clip spares the cell state.
+    # As in ONNX Runtime, the cell state is not clipped.
     o, squashed = layer.gate(0, _plus(zo, next_c, po)), _Gate(layer.cell.activations[2], next_c, None)
     to_o = o.slope_times(squashed.y)
     to_cell = _plus(squashed.slope_times(o.y), to_o, po)

@@ -1,9 +1,9 @@
-"""Convolution and its gradients as large matrix products over gathered patches."""
+"""Convolution and its gradients by im2col and one large matmul, or by Winograd's algorithm."""
 
 import numpy as np
 
 from onward.backends.backend import Backend
-from onward.backends.portable import few_rows, winograd
+from onward.backends.portable import small_batch, winograd
 from onward.backends.portable.im2col import (
     batch_first,
     batch_last,
@@ -15,7 +15,9 @@ from onward.backends.portable.im2col import (
 )
 from onward.backends.portable.registry import lowering
 from onward.ir import Node, Value, Window
-from onward.ir.ops.gradients import conv_window
+from onward.ir.ops.gradients import conv_input_gradient, conv_transpose_window, conv_window
+from onward.ir.ops.indexing import padded
+from onward.ir.ops.normalization import per_channel
 from onward.ir.ops.window import PADDING
 from onward.ir.types import FLOAT32
 
@@ -40,7 +42,7 @@ def _tiling(window: Window, group: int, w: Value, batch: int) -> winograd.Tiling
 def _forward(backend: Backend, node: Node, x: Value, w: Value, bias: Value | None = None) -> Value | None:
     y, group = node.outputs[0], node.attrs["group"]
     window = conv_window(node.attrs, x, w, y)
-    if few_rows.suits(window, group, w, x.shape[0]):
+    if small_batch.suits(window, group, w, x.shape[0]):
         return None
     if tiling := _tiling(window, group, w, x.shape[0]):
         product = winograd.forward(tiling, batch_last(x), w)
@@ -50,11 +52,21 @@ def _forward(backend: Backend, node: Node, x: Value, w: Value, bias: Value | Non
     return result if bias is None else result + bias.reshape((-1, *(1,) * window.rank))
 
 
+@lowering("ConvTranspose")
+def _conv_transpose(backend: Backend, node: Node, x: Value, w: Value, bias: Value | None = None) -> Value:
+    """This is a convolution's input gradient, so it gets the same fast lowerings."""
+    y = node.outputs[0]
+    window = conv_transpose_window(node.attrs, x, w, y)
+    result = conv_input_gradient(x, w, window, node.attrs["group"])
+    result = padded(result, {axis: (0, y.shape[axis] - result.shape[axis]) for axis in range(2, y.ndim)})
+    return result if bias is None else result + per_channel(bias, result)
+
+
 @lowering("onward.ConvWeightGradient")
 def _weight_gradient(backend: Backend, node: Node, g: Value, x: Value) -> Value:
     window, group = node.attrs["window"], node.attrs["group"]
-    suits = few_rows.suits(window, group, node.outputs[0], x.shape[0])
-    if suits and (found := few_rows.weight_gradient(g, x, window, group)) is not None:
+    suits = small_batch.suits(window, group, node.outputs[0], x.shape[0])
+    if suits and (found := small_batch.weight_gradient(g, x, window, group)) is not None:
         return found.reshape(node.outputs[0].shape)
     if tiling := _tiling(window, group, node.outputs[0], x.shape[0]):
         return winograd.weight_gradient(tiling, batch_last(g), batch_last(x)).reshape(node.outputs[0].shape)
@@ -65,8 +77,8 @@ def _weight_gradient(backend: Backend, node: Node, g: Value, x: Value) -> Value:
 @lowering("onward.ConvInputGradient")
 def _input_gradient(backend: Backend, node: Node, g: Value, w: Value) -> Value:
     window, group = node.attrs["window"], node.attrs["group"]
-    suits = few_rows.suits(window, group, w, g.shape[0])
-    if suits and (found := few_rows.input_gradient(g, w, window, group)) is not None:
+    suits = small_batch.suits(window, group, w, g.shape[0])
+    if suits and (found := small_batch.input_gradient(g, w, window, group)) is not None:
         return found
     if tiling := _tiling(window, group, w, g.shape[0]):
         return batch_first(winograd.input_gradient(tiling, batch_last(g), w), node.outputs[0].shape)
@@ -76,24 +88,23 @@ def _input_gradient(backend: Backend, node: Node, g: Value, w: Value) -> Value:
 
 
 def _convolve_backward(g: Value, w: Value, window: Window, group: int) -> Value:
-    """Gathers, for each pixel and tap, the output that read it. No sums, but one product column per pixel."""
+    """Gathers, for each pixel and tap, the output that read it. The matmul has a column for each pixel."""
     sources = window.sources()
     taps, positions = np.nonzero(sources != PADDING)
     readers = np.full((window.taps, window.pixels), PADDING)
     readers[taps, sources[taps, positions]] = positions
     filters, channels = w.shape[0] // group, w.shape[1]
     swapped = w.reshape((group, filters, channels, window.taps)).transpose((0, 2, 1, 3))
-    return _grouped(swapped, group, channels) @ _grouped(
-        pick(g, readers.ravel()), group, filters * window.taps
-    )
+    patches = _grouped(pick(g, readers.ravel()), group, filters * window.taps)
+    return _grouped(swapped, group, channels) @ patches
 
 
 def _multiply_then_fold(g: Value, w: Value, window: Window, group: int) -> Value:
-    """Computes the gradient of each patch entry and adds it to its pixel: one product column per output."""
+    """A matmul with a column for each output gives the patches' gradients, and col2im adds them up."""
     sources = window.sources()
     table = readers_of(sources.ravel(), window.pixels)
     if (table == PADDING).any():
-        # A zero column in `g` gives the table zeros to point at, which saves a copy of the large product.
+        # A zero column in `g` gives the table zeros to point at, which saves a copy of the matmul's result.
         g = with_spare_position(g)
         table = np.where(table == PADDING, window.positions, table + table // window.positions)
     filters = w.shape[0] // group

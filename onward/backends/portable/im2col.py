@@ -1,7 +1,7 @@
-"""Sliding windows as gathers, with the batch as the last axis.
+"""im2col and col2im as gathers, with the batch as the last axis.
 
 An image is [channels, pixels, batch] here. Every copy then moves a whole run of `batch` elements however few
-the channels are, and weights meet the patches in the layout that ONNX stores them in.
+the channels are, and the weights enter the matmul in the layout that ONNX stores them in.
 """
 
 import numpy as np
@@ -36,7 +36,7 @@ def with_spare_position(x: Value, fill: float = 0) -> Value:
 
 
 def unfold(x: Value, window: Window, fill: float = 0) -> Value:
-    """[channels, pixels, batch] -> [channels, taps, positions * batch]"""
+    """im2col: [channels, pixels, batch] -> [channels, taps, positions * batch]"""
     channels, _, batch = x.shape
     return pick(x, window.sources().ravel(), fill).reshape((channels, window.taps, window.positions * batch))
 
@@ -63,6 +63,6 @@ def sum_picks(x: Value, table: Array) -> Value:
 
 
 def fold(patches: Value, window: Window, batch: int) -> Value:
-    """The adjoint of `unfold`: adds every patch entry to the pixel that it was read from."""
+    """col2im, the adjoint of `unfold`: adds every patch entry to the pixel that it was read from."""
     entries = patches.reshape((patches.shape[0], window.taps * window.positions, batch))
     return sum_picks(entries, readers_of(window.sources().ravel(), window.pixels))

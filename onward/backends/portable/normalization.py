@@ -20,7 +20,7 @@ from onward.ir.ops.normalization import (
 )
 from onward.ir.types import FLOAT32
 
-_LONGEST_DOT = 1 << 15  # terms in one running total
+_MAX_DOT_LENGTH = 1 << 15  # terms in one running total
 
 
 class _Channels:
@@ -30,6 +30,7 @@ class _Channels:
         self.like = like
 
     def enter(self, x: Value) -> Value:
+        """Brings `x` into the layout that the other methods work in. `leave` undoes it."""
         return x
 
     def leave(self, x: Value) -> Value:
@@ -72,7 +73,7 @@ class _ChannelRows(_Channels):
         return blocks.sum(1).reshape((x.shape[0], -1)).sum(1) if blocks is not x else x.sum(1)
 
     def dot(self, a: Value, b: Value) -> Value:
-        if not self.backend.contrib_ops or a.dtype != FLOAT32 or _blocks(a).shape[1] > _LONGEST_DOT:
+        if not self.backend.contrib_ops or a.dtype != FLOAT32 or _blocks(a).shape[1] > _MAX_DOT_LENGTH:
             return super().dot(a, b)
         # With `transB` this is a vector kernel; MatMul would pack each column, and take 15 times as long.
         left, right = _blocks(a).unsqueeze(1), _blocks(b).unsqueeze(1)
@@ -178,7 +179,7 @@ def _batch_norm_gradient(
     if rectified is not None:
         g = channels.where_positive(g, channels.enter(rectified))
     d_residual, g = channels.leave(g), g.astype(scale.dtype)
-    # This merges with the forward pass's, so the centered values are kept in place of x.
+    # `simplify` merges this with the forward pass's, so the centered values are saved instead of x.
     centered = channels.enter(x).astype(scale.dtype) - channels.spread(mean)
     std = op.Sqrt(variance + node.attrs["epsilon"])
     d_scale, d_bias = channels.dot(g, centered) / std, channels.sum(g)
@@ -213,7 +214,7 @@ def _layer_norm(
 def _layer_norm_gradient(
     backend: Backend, node: Node, g: Value, x: Value, mean: Value, inverse: Value, scale: Value | None = None
 ) -> Sequence[Value]:
-    """Never forms the normalised rows. Every sum is a product of a matrix and a vector, as those are fast."""
+    """Never forms the normalised rows. Every sum is a matrix-vector matmul, which is fast."""
     (count, width), dtype = x.shape, mean.dtype
     g, x = g.astype(dtype), x.astype(dtype)
     weights = full(TensorType(dtype, (width,)), 1) if scale is None else scale.astype(dtype)

@@ -1,4 +1,4 @@
-"""Pooling and its gradients over gathered windows."""
+"""Pooling and its gradients by im2col."""
 
 import math
 
@@ -10,7 +10,7 @@ from onward.backends.portable.registry import lowering
 from onward.ir import Array, Node, Value, Window, constant, op
 from onward.ir.ops.gradients import pool_window
 
-# Up to this many taps, a product with a triangular matrix finds first maxima faster than ArgMax does.
+# Up to this many taps, a matmul with a triangular matrix finds first maxima faster than ArgMax does.
 _FEW_TAPS = 32
 
 

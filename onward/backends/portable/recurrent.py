@@ -1,7 +1,7 @@
-"""Recurrent layers as large products over all time steps, around a sweep that does only the recurrence.
+"""Recurrent layers as large matmuls over all time steps, around a time loop that does only the recurrence.
 
 With `lengths`, every row still runs to the end. Its states are zeroed in the padding, and no cotangent
-enters there, so the backward sweep needs no mask.
+enters there, so the backward loop needs no mask.
 """
 
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def _forward(
     *initial: Value,
 ) -> Sequence[Value]:
     cell: Cell = node.attrs["cell"]
-    if not x.shape[1]:  # without rows, ONNX Runtime's GRU aborts the process
+    if not x.shape[1]:  # on an empty batch, ONNX Runtime's GRU aborts the process
         return [full(y.type, 0) for y in node.outputs]
     if len(node.outputs) == 1 + cell.states and backend.has_recurrent_kernel(cell, x, peepholes):
         return _kernel(cell, x, (w, r, b), lengths, initial, peepholes)
@@ -95,7 +95,7 @@ def input_gates(cell: Cell, x: Value, w: Value, b: Value, lengths: Value | None)
 def _weight_gradients(
     cell: Cell, input_side: Value, state_side: Value, x: Value, h: Value, factors: Values
 ) -> Values:
-    if cell.op != "GRU":  # both sides are the same, and one product reads them once
+    if cell.op != "GRU":  # both sides are the same, and one matmul reads them once
         both = input_side.mT @ cell.factor(op.Concat(x, h, axis=1))
         return emit("Split", [both, [x.shape[1], h.shape[1]]], {"axis": 1}, outputs=2)
     dw, before_reset = input_side.mT @ cell.factor(x), cell.factor(h)
@@ -117,7 +117,7 @@ def as_rows(sequence: Value) -> Value:
 
 
 def _column_sums(matrix: Value) -> Value:
-    """A product is three times faster than ReduceSum over the leading axis."""
+    """A matmul is three times faster than ReduceSum over the leading axis."""
     return (full(TensorType(matrix.dtype, (1, matrix.shape[0])), 1) @ matrix).squeeze(0)
 
 
@@ -135,7 +135,7 @@ def _at_last_step(x: Value, lengths: Value) -> Value:
 
 
 def without_padding(x: Value, lengths: Value | None) -> Value:
-    """Padding may hold anything, even NaN, which a product with zero would keep."""
+    """Padding may hold anything, even NaN, which multiplying by zero would keep."""
     return x if lengths is None else op.Where(_steps(x) < checked_lengths(x, lengths), x, 0)
 
 

@@ -1,4 +1,4 @@
-"""Running a time step over a sequence, with as little as possible left to do step by step."""
+"""The time loop of a recurrent layer, with as much work as possible moved out of it."""
 
 from onward.backends.backend import Backend
 from onward.ir import Value, ancestors, placeholder

@@ -1,4 +1,4 @@
-"""Stride-1 convolution in two dimensions by Winograd's minimal filtering, as gathers and matrix products.
+"""Stride-1 convolution in two dimensions by Winograd's minimal filtering, as gathers and matmuls.
 
 Tiles of the input and the kernel are evaluated at a few points, multiplied there, and interpolated back.
 The gradients are the adjoints of the same three linear maps.
@@ -65,7 +65,7 @@ def tilings_of(window: Window) -> list[Tiling]:
 
 
 def choose_tiling(window: Window, channels: int, filters: int, batch: int) -> Tiling | None:
-    """The cheapest tiling, if one is cheaper than plain patches. It depends on the shapes alone."""
+    """The cheapest tiling, if one is cheaper than im2col. It depends on the shapes alone."""
     plain = channels * window.taps * (2 * filters + _TRAFFIC) * window.positions * batch
     best = min(tilings_of(window), key=lambda tiling: tiling.cost(channels, filters, batch), default=None)
     return best if best and best.cost(channels, filters, batch) < 0.8 * plain else None
@@ -87,9 +87,8 @@ def input_gradient(tiling: Tiling, g: Value, w: Value) -> Value:
 def weight_gradient(tiling: Tiling, g: Value, x: Value) -> Value:
     """[filters * channels, taps]"""
     to_input, to_kernel, to_output = tiling.transforms()
-    products = (
-        _tile_points(g, tiling.output_tiles, to_output) @ _tile_points(x, tiling.input_tiles, to_input).mT
-    )
+    g_points = _tile_points(g, tiling.output_tiles, to_output)
+    products = g_points @ _tile_points(x, tiling.input_tiles, to_input).mT
     return products.reshape((len(to_kernel), -1)).mT @ to_kernel
 
 
@@ -116,10 +115,8 @@ def _from_points(points: Value, tiles: Window, transform: Array) -> Value:
     table = readers_of(tiles.sources().ravel(), tiles.pixels)
     back = transform.T
     if (table == PADDING).any():  # a row of zeros for the table to point at
-        back, table = (
-            np.vstack([back, np.zeros(count)]),
-            np.where(table == PADDING, tiles.sources().size, table),
-        )
+        back = np.vstack([back, np.zeros(count)])
+        table = np.where(table == PADDING, tiles.sources().size, table)
     entries = constant(back, points.dtype) @ points.reshape((count, -1))
     tap, tile = np.divmod(table, tiles.positions)
     index = (tap * channels + np.arange(channels)[:, None, None]) * tiles.positions + tile

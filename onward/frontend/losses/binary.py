@@ -22,7 +22,7 @@ from onward.frontend.trace import current_trace
 from onward.ir import Array, Value, op
 
 # PyTorch's floor under the logarithm of a probability, and one under the probability that keeps 1/p finite.
-_LEAST_LOG, _LEAST = -100.0, 1e-30
+_MIN_LOG, _MIN_PROBABILITY = -100.0, 1e-30
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class BCELoss(Criterion):
         scores, are_logits = self._scores(float_outputs(output)[0])
         wanted = _targets(target, scores)
         current_trace().check(target, _require_probabilities)
-        positive = self._positive_share(wanted)
+        positive = self._positive_targets(wanted)
         if are_logits:
             # -log(p) is softplus(z) - z, and -log(1 - p) is softplus(z).
             soft = op.Softplus(scores)
@@ -64,7 +64,7 @@ class BCELoss(Criterion):
             )
         return widened(y), False
 
-    def _positive_share(self, wanted: Value) -> Value:
+    def _positive_targets(self, wanted: Value) -> Value:
         return wanted
 
 
@@ -80,7 +80,7 @@ class BCEWithLogitsLoss(BCELoss):
         last = last_activation(y, "Sigmoid")
         return widened(last.logits() if last else y), True
 
-    def _positive_share(self, wanted: Value) -> Value:
+    def _positive_targets(self, wanted: Value) -> Value:
         return _weighted(wanted, "pos_weight", self.pos_weight)
 
 
@@ -99,7 +99,7 @@ def _weighted(x: Value, name: str, weight: ArrayLike | None) -> Value:
 
 
 def _floored_log(p: Value) -> Value:
-    return op.Where(p < _LEAST, _LEAST_LOG, op.Log(op.Clip(p, _LEAST)))
+    return op.Where(p < _MIN_PROBABILITY, _MIN_LOG, op.Log(op.Clip(p, _MIN_PROBABILITY)))
 
 
 def _require_probabilities(batch: Array) -> None:

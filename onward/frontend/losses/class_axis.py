@@ -26,18 +26,18 @@ def possible_axes(y: Value) -> list[int]:
 
 
 def likeliest_axis(scores: Tensor, axes: Sequence[int], classes: int | None = None) -> int:
-    """The first sign that holds for only one of `axes` decides. Without one, it is the first of them."""
+    """The first clue that points to exactly one of `axes` decides. Without one, it is the first of them."""
     if len(axes) == 1:
         return axes[0]
     y = scores.value
     data = reached_by_inputs([y])
-    signs: list[Callable[[int], bool]] = [
+    clues: list[Callable[[int], bool]] = [
         lambda axis: isinstance(scores, Scores) and scores.class_axis == axis,
         lambda axis: y.shape[axis] == classes,
         lambda axis: _holds_features(y, axis, data),
         lambda axis: _others_fit_an_input(y, axis, data),
     ]
-    fitting = (list(filter(sign, axes)) for sign in signs)
+    fitting = (list(filter(clue, axes)) for clue in clues)
     return next((found[0] for found in fitting if len(found) == 1), axes[0])
 
 

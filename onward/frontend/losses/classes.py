@@ -48,11 +48,8 @@ class CrossEntropyLoss(Criterion):
             raise OnwardError(f"label_smoothing must be from 0 to 1, not {self.label_smoothing}.")
         if self.weight is not None:
             weight = as_array(self.weight)
-            if (
-                weight.ndim != 1
-                or weight.dtype.kind not in "iuf"
-                or not ((weight >= 0) & (weight < np.inf)).all()
-            ):
+            is_vector = weight.ndim == 1 and weight.dtype.kind in "iuf"
+            if not is_vector or not ((weight >= 0) & (weight < np.inf)).all():
                 raise OnwardError("weight must be a list of one finite number for each class, none negative.")
 
     def _tally(self, output: Any, target: Value) -> Tally:
@@ -69,7 +66,7 @@ class CrossEntropyLoss(Criterion):
     def _of_labels(self, logits: Value, labels: Value) -> Tally:
         kept = self._kept(labels)
         labels = op.Max(labels, 0) if self.ignore_index < 0 else labels.masked(kept)
-        # Selected, not multiplied: an ignored row may hold infinities, which would make NaN of its gradient.
+        # Where, not a multiplication: an ignored row may hold infinities, which would make its gradient NaN.
         log_p = op.LogSoftmax(op.Where(kept, logits, 0), axis=1)
         weight, counted = self._weights(logits), kept.astype(logits.dtype)
         shares = counted if weight is None else counted * weight.take(labels)
@@ -113,7 +110,11 @@ class CrossEntropyLoss(Criterion):
         return total, count
 
     def _by_row(self, output: Any, target: Value) -> list[_Rows]:
-        """One reading, or two for probabilities, which mean axis 1 if it is there that they add up to 1."""
+        """The scores and the target as rows.
+
+        If the class axis of probabilities is in doubt, there are two candidates, and the step uses the one
+        along which they add up to 1.
+        """
         scores = float_tensors(output)[0]
         y, axes = scores.value, _fitting_axes(scores.value, target)
         if self.weight is not None:
@@ -144,7 +145,7 @@ def _along(axis: int, y: Value, target: Value, applies: Value | None = None) -> 
         y = last.logits()
     shape = (y.size // y.shape[axis], y.shape[axis])
     logits = widened(y).moveaxis(axis, -1).reshape(shape)
-    if applies is not None:  # or infinities could make NaN of the unused reading's gradient
+    if applies is not None:  # or infinities could make NaN of the unused candidate's gradient
         logits = op.Where(applies, logits, 0)
     if target.is_float:
         return _Rows(logits, target.moveaxis(axis, -1).reshape(shape), applies)
@@ -169,11 +170,5 @@ def _fitting_axes(y: Value, target: Value) -> list[int]:
         return fitting
     if y.ndim == 2 and target.size == y.shape[0]:
         return [1]
-    one_hot = (
-        "Give one-hot rows as floats. " + _BINARY
-        if without_ones(target.shape) == without_ones(y.shape)
-        else ""
-    )
-    raise ShapeError(
-        f"{mismatch} Cross-entropy needs one label for each row of class scores. {one_hot}".strip()
-    )
+    one_hot = f" Give one-hot rows as floats. {_BINARY}" if labels == without_ones(y.shape) else ""
+    raise ShapeError(f"{mismatch} Cross-entropy needs one label for each row of class scores.{one_hot}")

@@ -1,4 +1,4 @@
-"""Finding the logits behind a model's last activation, from which a cross-entropy is exact."""
+"""Finds the logits behind a model's last activation, from which cross-entropy is numerically stable."""
 
 import math
 from typing import NamedTuple
@@ -25,7 +25,11 @@ class Activated(NamedTuple):
             if move.op == "Transpose":
                 axis = (move.attrs.get("perm") or range(x.ndim)[::-1])[axis]
                 continue
-            same = [other for other in range(x.ndim) if _place(x, other) == _place(y, axis)]
+            same = [
+                other
+                for other in range(x.ndim)
+                if _length_and_stride(x, other) == _length_and_stride(y, axis)
+            ]
             if not same:
                 return False
             axis = same[0]
@@ -42,6 +46,6 @@ def last_activation(y: Value, *kinds: str) -> Activated | None:
     return None if activation is None else Activated(activation, moves)
 
 
-def _place(x: Value, axis: int) -> tuple[int, int]:
-    """An axis's length and stride, by which it is known again after a reshape."""
+def _length_and_stride(x: Value, axis: int) -> tuple[int, int]:
+    """These identify an axis across a reshape."""
     return x.shape[axis], math.prod(x.shape[axis + 1 :])

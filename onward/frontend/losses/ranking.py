@@ -24,7 +24,7 @@ class MarginRankingLoss(Criterion):
 
 
 def _lead(output: Any, target: Value) -> Value:
-    """By how much the score that should win does."""
+    """The score that should be the higher one, minus the other."""
     scores = float_outputs(output)
     if len(scores) == 1 and scores[0].ndim > 1 and scores[0].shape[-1] == 2:
         scores = [scores[0].take(column, axis=-1) for column in (0, 1)]

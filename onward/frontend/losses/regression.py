@@ -8,7 +8,7 @@ from onward.frontend.losses.base import Criterion, Tally, float_outputs, like_ou
 from onward.ir import Value, op
 
 
-class _OfError(Criterion):
+class _RegressionLoss(Criterion):
     def _tally(self, output: Any, target: Value) -> Tally:
         y = widened(float_outputs(output)[0])
         return tally(self._penalty(y - like_output(target, y)))
@@ -17,18 +17,18 @@ class _OfError(Criterion):
         raise NotImplementedError
 
 
-class MSELoss(_OfError):
+class MSELoss(_RegressionLoss):
     def _penalty(self, error: Value) -> Value:
         return error * error
 
 
-class L1Loss(_OfError):
+class L1Loss(_RegressionLoss):
     def _penalty(self, error: Value) -> Value:
         return abs(error)
 
 
 @dataclass(frozen=True, kw_only=True)
-class HuberLoss(_OfError):
+class HuberLoss(_RegressionLoss):
     delta: float = 1.0
 
     def __post_init__(self) -> None:

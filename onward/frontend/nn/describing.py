@@ -1,4 +1,4 @@
-"""What a module says of itself: its `repr`, and what stands in for the methods of PyTorch's that it lacks."""
+"""A module's `repr`, and the hints for users who call a method that only PyTorch's modules have."""
 
 import inspect
 from collections.abc import Iterator, Sequence

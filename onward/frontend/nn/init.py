@@ -25,7 +25,7 @@ def generator() -> np.random.Generator:
 
 
 def uniform(shape: Shape, fan_in: int) -> Parameter:
-    """PyTorch's default for linear and convolution layers: within one over the root of the fan-in."""
+    """PyTorch's default for linear and convolution layers: uniform within 1 / sqrt(fan_in) of zero."""
     bound = np.float32(1 / math.sqrt(max(fan_in, 1)))
     return Parameter((2 * _generator.random(shape, np.float32) - 1) * bound)
 

@@ -14,10 +14,10 @@ from onward.ir import Value, op
 
 # The slots that hold the recipe, so that a checkpoint keeps it.
 _SCALE, _DELAY = "scale", "delay"
-_HEAD_START = 20  # updates
+_HEAD_START = 20  # updates in which only the new, random weights train
 # Random weights have far to go, and an adapter changes a few directions where a full update changes all.
 _RANDOM_BOOST, _ADAPTER_BOOST = 10, 20
-_LEAST_VECTOR = 0.02  # a bias of zeros must move too
+_MIN_SIZE = 0.02  # a bias of zeros must move too
 
 
 @dataclass(eq=False)
@@ -73,9 +73,5 @@ def scale_rates(store: SlotStore, factor: float) -> None:
 
 
 def _size(parameter: Parameter) -> float:
-    root_mean_square = float(np.sqrt(np.mean(np.square(parameter.numpy(), dtype=np.float32))))
-    return (
-        root_mean_square
-        if root_mean_square and is_matrix(parameter.shape)
-        else max(root_mean_square, _LEAST_VECTOR)
-    )
+    rms = float(np.sqrt(np.mean(np.square(parameter.numpy(), dtype=np.float32))))
+    return rms if rms and is_matrix(parameter.shape) else max(rms, _MIN_SIZE)

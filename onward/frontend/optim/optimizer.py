@@ -49,9 +49,8 @@ class Slots:
 
     def _buffer(self, name: str) -> Buffer:
         if name not in self._buffers:
-            self._buffers[name] = Buffer(
-                np.broadcast_to(self._parameter.dtype.type(0), self._parameter.shape)
-            )
+            zeros = np.broadcast_to(self._parameter.dtype.type(0), self._parameter.shape)
+            self._buffers[name] = Buffer(zeros)
         return self._buffers[name]
 
 
@@ -109,9 +108,8 @@ class Optimizer:
                 rule, share = self._with(grouped[parameter]) if parameter in grouped else (self, 1.0)
                 g = g if shrink is None else g * shrink.astype(g.dtype)
                 rate = (lr if share == 1 else lr * share).astype(g.dtype)
-                current_trace().write(
-                    parameter, rule._update(parameter.value, g, rate, Slots(parameter, store))
-                )
+                updated = rule._update(parameter.value, g, rate, Slots(parameter, store))
+                current_trace().write(parameter, updated)
 
     def _update(self, w: Value, g: Value, lr: Value, slots: Slots) -> Value:
         """The new weight."""
@@ -155,7 +153,7 @@ def trace_update(
 
 
 def decayed(g: Value, w: Value, weight_decay: float) -> Value:
-    """The gradient with that of an L2 penalty."""
+    """The gradient plus that of an L2 penalty."""
     return g + weight_decay * w if weight_decay else g
 
 
@@ -174,6 +172,6 @@ def _is_under(name: str, pattern: str) -> bool:
     return any(matches(".".join(parts[: depth + 1]), pattern) for depth in range(len(parts)))
 
 
-def _clip_factor(gradients: Iterable[Value], most: float) -> Value:
+def _clip_factor(gradients: Iterable[Value], max_norm: float) -> Value:
     squares = [g.astype(FLOAT32).reshape((g.size,)).reduce("SumSquare", keepdims=True) for g in gradients]
-    return op.Min(most / (op.Sqrt(op.Concat(*squares, axis=0).sum()) + 1e-6), 1)
+    return op.Min(max_norm / (op.Sqrt(op.Concat(*squares, axis=0).sum()) + 1e-6), 1)

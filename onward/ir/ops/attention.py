@@ -48,7 +48,7 @@ def attend(
     capped = op.Tanh(products * (1 / softcap)) * softcap if softcap else products
     bias = _as_bias([mask for mask in masks if mask is not None], query.dtype)
     scores = capped if bias is None else capped + bias
-    # Blind queries are mended in the mask and in the output, which are both smaller than the scores.
+    # Fully masked queries are fixed in the mask and in the output, which are both smaller than the scores.
     sees = None if bias is None else _sees_a_key(bias)
     weights = op.Softmax(scores if sees is None else capped + op.Where(sees, bias, 0), axis=-1)
     weights = dropout(weights) if dropout else weights
@@ -59,7 +59,7 @@ def attend(
 
 
 def _by_shared_head(rows: Value, matrices: Value) -> Value:
-    """`rows @ matrices`. Heads that share a matrix are stacked, so that it is never copied."""
+    """`rows @ matrices` for grouped-query attention. Heads that share a matrix are stacked, not copied."""
     batch, heads, length, size = rows.shape
     shared = matrices.shape[1]
     product = rows.reshape((batch, shared, heads // shared * length, size)) @ matrices
@@ -87,7 +87,7 @@ def band_mask(
 ) -> Value:
     """True where a key is at most `left` before and `right` after its query: the causal mask, by default.
 
-    Query `i` stands at key `i + offset`. None lifts a bound.
+    Query `i` stands at key `i + offset`. A bound of None means no limit.
     """
     distances = constant(np.arange(keys) - np.arange(queries)[:, None], np.int64) - offset
     bounds = [] if right is None else [distances <= right]
@@ -110,7 +110,7 @@ def merge_heads(x: Value) -> Value:
 
 
 def rotate(x: Value, cos: Value, sin: Value, *, interleaved: bool) -> Value:
-    """Turns pairs of the leading features of `x` by angles [..., pairs], and keeps the other features.
+    """Rotates pairs of the leading features of `x` by angles [..., pairs], and keeps the other features.
 
     A pair is two neighbours if `interleaved`, else the same place in the two halves.
     """
@@ -118,9 +118,9 @@ def rotate(x: Value, cos: Value, sin: Value, *, interleaved: bool) -> Value:
     if 2 * pairs > size:
         raise ShapeError(f"{pairs} angles need {2 * pairs} features, and a head has {size}")
     axis = -1 if interleaved else -2
-    turned = x.slice(-1, 0, 2 * pairs) if 2 * pairs < size else x
-    paired = turned.reshape((*x.shape[:-1], *((pairs, 2) if interleaved else (2, pairs))))
+    rotated = x.slice(-1, 0, 2 * pairs) if 2 * pairs < size else x
+    paired = rotated.reshape((*x.shape[:-1], *((pairs, 2) if interleaved else (2, pairs))))
     cos, sin = cos.unsqueeze(axis), sin.unsqueeze(axis)
     swapped = flipped(paired, axis)
-    turned = (paired * cos + swapped * op.Concat(-sin, sin, axis=axis)).reshape(turned.shape)
-    return op.Concat(turned, x.slice(-1, 2 * pairs, size), axis=-1) if 2 * pairs < size else turned
+    rotated = (paired * cos + swapped * op.Concat(-sin, sin, axis=axis)).reshape(rotated.shape)
+    return op.Concat(rotated, x.slice(-1, 2 * pairs, size), axis=-1) if 2 * pairs < size else rotated

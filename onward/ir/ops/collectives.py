@@ -1,4 +1,4 @@
-"""Ops that reach across ranks. No session runs them: a step is cut where they stand."""
+"""Collective ops: all-reduces over the ranks. No session runs them; a step is cut into segments there."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ def is_collective(node: Node) -> bool:
 
 
 def sum_over_ranks(x: Value) -> Value:
-    """For a small tensor that is needed at once. A rank without rows adds nothing."""
+    """An all-reduce of a small tensor that is needed at once. A rank without rows adds nothing."""
     return emit(SUM, [x], types=[x.type])[0]
 
 
@@ -29,14 +29,14 @@ def contribution(x: Value) -> Value:
 
 
 def bucket_sum(values: Sequence[Value]) -> Sequence[Value]:
-    """The sums of tensors of one dtype. They travel as one message, while the step goes on."""
+    """One all-reduce for several tensors of one dtype. It overlaps with the rest of the step."""
     return emit(BUCKET_SUM, values, types=[value.type for value in values])
 
 
 def sparse_sum(
     values: Sequence[Value], *, largest: int | None = None, threshold: float | None = None
 ) -> tuple[Sequence[Value], Sequence[Value]]:
-    """A bucket's sums of the entries that each rank sends, and the entries that this rank has kept.
+    """A sparse all-reduce. Returns the sums of the entries that were sent, and this rank's unsent entries.
 
     A rank sends its `largest` entries by magnitude, or those whose magnitude is at least `threshold`.
     """

@@ -1,4 +1,4 @@
-"""Onward's two attention ops, whose kernels never hold all the scores at once.
+"""Flash attention, forward and backward: ops whose kernels never hold all the scores at once.
 
 `Attention(q, k, v, mask?)` gives `softmax(scale * q @ k.mT + mask) @ v`, and two numbers for each query that
 its lowering may use to find the weights again. All but the mask have the same batch axes, and the mask needs

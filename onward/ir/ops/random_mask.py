@@ -17,12 +17,12 @@ from onward.ir.value import Value, constant
 # Odd numbers with irregular bits, so that no two likely triples of seed, update and row give one counter.
 _SEED_STEP, _UPDATE_STEP, _ROW_STEP = 0x40A7B892E31B1A47, 0x6B2FB644ECCEEE15, 0x61C8864680B583EB
 _ROUNDS = 3
-# A broadcast over runs of this length is as fast as a plain product.
+# A broadcast over runs of this length is as fast as a multiplication without one.
 _RUN = 512
 
 
 class Key(Protocol):
-    """Where a mask stands: its int64 scalars, the number of the call, and the rows of this batch."""
+    """All that a mask depends on: three int64 scalars, the number of the call, and the rows of this batch."""
 
     @property
     def seed(self) -> Value: ...

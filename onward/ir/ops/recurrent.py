@@ -4,7 +4,7 @@ Both run one direction of an RNN, a GRU or an LSTM from the first time step on, 
 
 `RecurrentForward(x, w, r, b, lengths, peepholes, *initial)` gives the hidden state of each time step, the
 last states, and then, unless lowering dropped them, the *saved* values. These are the factors of the
-recurrence's derivative at each time step, so that the backward sweep is linear and knows no activations.
+recurrence's derivative at each time step, so that the backward op is linear and needs no activations.
 
 `RecurrentBackward(x, w, r, lengths, gy, *g_last, *saved)` gives the gradients of the forward op's operands.
 """
@@ -48,9 +48,10 @@ class Cell:
     clip: float | None = None
     input_forget: bool = False
     linear_before_reset: bool = False
-    rounds: bool = False  # whether the factors of its matrix products are rounded to bfloat16
+    rounds: bool = False  # whether the operands of its matmuls are rounded to bfloat16
 
     def factor(self, x: Value) -> Value:
+        """`x` as an operand of a matmul."""
         return x.astype(BFLOAT16).astype(x.dtype) if self.rounds else x
 
     @property

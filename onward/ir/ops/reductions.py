@@ -5,7 +5,7 @@ from onward.ir.value import Node
 
 
 def is_regular(node: Node) -> bool:
-    """No tensor of it is empty or of unknown length."""
+    """Whether neither its first operand nor any output is empty or of unknown length."""
     return all(size > 0 for value in (*node.operands[:1], *node.outputs) for size in value.shape)
 
 

@@ -16,7 +16,10 @@ PADDING = -1
 
 @dataclass(frozen=True)
 class Window:
-    """Output position `p` reads, with tap `k`, input position `p * stride + k * dilation - before`."""
+    """Output position `p` reads, with tap `k`, input position `p * stride + k * dilation - before`.
+
+    A *tap* is one element of the kernel, and a *pixel* is one position of the input.
+    """
 
     input: Shape
     output: Shape
@@ -62,9 +65,12 @@ class Window:
 
     def span(self, axis: int) -> int:
         """The length from the first tap of the first window to the last tap of the last, along one axis."""
-        return (
-            (self.output[axis] - 1) * self.strides[axis] + (self.kernel[axis] - 1) * self.dilations[axis] + 1
-        )
+        last_start = (self.output[axis] - 1) * self.strides[axis]
+        return last_start + (self.kernel[axis] - 1) * self.dilations[axis] + 1
+
+    def overhang(self, axis: int) -> int:
+        """How far the last window ends beyond the input. It is negative if the window ends before it."""
+        return self.span(axis) - self.before[axis] - self.input[axis]
 
     def coordinates(self, axis: int) -> Array:
         """[kernel, output]: the input coordinate that is read along one axis, in or out of range."""

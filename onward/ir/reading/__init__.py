@@ -1,39 +1,21 @@
 """Reading ONNX graphs of any opset into the IR."""
 
-from onward.ir.reading.opsets import (
+from onward.ir.reading.opsets import (  # noqa: F401 (importing a module registers its importers)
     attention,
-    classical,
+    contrib,
+    contrib_attention,
     control,
-    fused,
-    fused_attention,
-    later,
     loops,
+    ml,
+    newer,
     normalization,
+    older,
     recurrent,
     resampling,
     retired,
     scatters,
     sequences,
-    versions,
 )
 from onward.ir.reading.reader import Reader, SourceNode, importer
 
-__all__ = [
-    "Reader",
-    "SourceNode",
-    "attention",
-    "classical",
-    "control",
-    "fused",
-    "fused_attention",
-    "importer",
-    "later",
-    "loops",
-    "normalization",
-    "recurrent",
-    "resampling",
-    "retired",
-    "scatters",
-    "sequences",
-    "versions",
-]
+__all__ = ["Reader", "SourceNode", "importer"]

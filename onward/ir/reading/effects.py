@@ -1,4 +1,4 @@
-"""State that the nodes of a body change, such as running statistics. Control flow carries it unseen."""
+"""State that a body's nodes change, such as running statistics. It becomes extra inputs and outputs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Effects:
-    """The cells that one node's bodies may write. Their values follow the node's own, in and out."""
+    """The cells that one node's bodies may write. Their values follow the node's own inputs and outputs."""
 
     cells: Sequence[Cell] = ()
 
@@ -40,7 +40,7 @@ class Effects:
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
-        """A body that was given up must leave none of its values behind."""
+        """Restores the cells if reading a body fails, so that none keeps a value from inside it."""
         before = self.joined([])
         try:
             yield

@@ -14,8 +14,8 @@ import onnx_ir
 from onward.errors import ModelError, OnwardError, UnsupportedError
 from onward.ir.builder import emit
 from onward.ir.inference import DynamicShapeError
-from onward.ir.reading.bodies import body_of, has_body
 from onward.ir.reading.effects import Effects
+from onward.ir.reading.function_bodies import body_of, has_body
 from onward.ir.schema import ELEMENTWISE, OPSET, REDUCTIONS, default_attributes, plain, schema_of
 from onward.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT64, DType, TensorType
 from onward.ir.value import Value, constant, scope
@@ -67,7 +67,7 @@ class SourceNode:
     def emit(
         self, inputs: Sequence[Any], attrs: Mapping[str, Any], op: str | None = None, outputs: int = 0
     ) -> Sequence[Value]:
-        """Adds the node in the IR's opset. Where shapes depend on data, the file's own statement is used."""
+        """Adds the node in the IR's opset. Where shapes depend on data, the shapes in the file are used."""
         op, outputs = op or self.op, outputs or self.outputs
         narrow = _newly_allowed_dtypes(op, inputs) if self.opset > OPSET else []
         operands = [x.astype(FLOAT32) if isinstance(x, Value) and x.dtype in narrow else x for x in inputs]
@@ -107,7 +107,7 @@ IMPORTERS: dict[str, Importer] = {}
 
 
 def importer(*ops: str) -> Callable[[Importer], Importer]:
-    """Registers the translation of ops that the IR's opset lacks or spells in another way."""
+    """Registers the translation of ops that the IR's opset lacks or defines differently."""
 
     def register(translate: Importer) -> Importer:
         IMPORTERS.update(dict.fromkeys(ops, translate))
@@ -128,7 +128,7 @@ class Reader:
     ) -> None:
         """`values` holds the inputs, and any weights that are not to be literals; it gains every result.
 
-        `override` gets the first say on each node. `trust_shapes` says that the inputs have the shapes that
+        `override` is tried first on each node. `trust_shapes` says that the inputs have the shapes that
         the file declares, so that its other declarations hold too. `effects` names the state that `override`
         may change in the bodies of a node.
         """

@@ -1,7 +1,7 @@
 """Turning a Loop into a Scan, when its trips can be counted at compile time.
 
 Exporters write a `for` as a Loop with counters among its carried values. That part of the body reads no data,
-so it runs here, once, and the Scan gets what it computed as sequences.
+so it is run once here, and the Scan gets its results as sequences.
 """
 
 from dataclasses import dataclass

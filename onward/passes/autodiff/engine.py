@@ -27,15 +27,14 @@ def gradients(
     for node in reversed(nodes):
         with scope(node.scope):
             incoming = [totals.of(output) for output in node.outputs]
-        if all(cotangent is None for cotangent in incoming):
-            continue
-        wanted = [value in varying for value in node.inputs]
-        with scope(node.scope):
+            if all(cotangent is None for cotangent in incoming):
+                continue
+            wanted = [value in varying for value in node.inputs]
             for position, outgoing in enumerate(_pull_back(node, incoming, wanted)):
                 if outgoing is not None and position < len(wanted) and wanted[position]:
                     value = node.inputs[position]
                     assert value is not None
-                    totals.add(value, _fit(outgoing, value, node))
+                    totals.add(value, _unbroadcast(outgoing, value, node))
     return [totals.of(value) for value in wrt]
 
 
@@ -90,7 +89,7 @@ def _pull_back(node: Node, incoming: list[Value | None], wanted: list[bool]) -> 
 
 
 def _through_composite(node: Node, incoming: list[Value | None], wanted: list[bool]) -> list[Value | None]:
-    # Fresh aliases keep apart the positions at which one value is passed twice.
+    # A value that is passed twice needs a gradient for each position, so each position gets its own alias.
     aliases = [op.Identity(v) if is_wanted else v for v, is_wanted in zip(node.inputs, wanted, strict=True)]
     expanded = COMPOSITES.get(node.op, _function_body)(node, *aliases)
     outputs = [expanded] if isinstance(expanded, Value) else expanded
@@ -107,7 +106,7 @@ def _function_body(node: Node, *inputs: Value | None) -> Sequence[Value]:
     return outputs
 
 
-def _fit(cotangent: Value, value: Value, node: Node) -> Value:
+def _unbroadcast(cotangent: Value, value: Value, node: Node) -> Value:
     trailing = zip(reversed(value.shape), reversed(cotangent.shape), strict=False)
     if cotangent.ndim < value.ndim or any(size not in (1, found) for size, found in trailing):
         raise AssertionError(f"the rule of {node} gave a {cotangent.type} gradient for a {value.type} input")

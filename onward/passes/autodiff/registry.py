@@ -1,17 +1,19 @@
-"""How an op states its gradient. There are four ways, from the most to the least common."""
+"""The four ways to register an op's gradient: `define`, `joint`, `composite` and `flat`."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from onward.ir import Node, Value
-from onward.ir.reading.bodies import has_body
+from onward.ir.reading.function_bodies import has_body
 from onward.ir.schema import OPSET
 
+# One cotangent for each output or each input of a node. None stands for zero.
+Cotangents = Sequence[Value | None]
 # (cotangent of the output, the output, *inputs, **attributes) -> cotangent of one input, or None for zero.
 # It may keep the output's broadcast shape: the engine sums it down.
 InputRule = Callable[..., Value | None]
-# (node, cotangent of each output or None, whether each input is wanted) -> cotangent of each input.
-JointRule = Callable[[Node, Sequence[Value | None], Sequence[bool]], Sequence[Value | None]]
+# (node, cotangent of each output, whether each input is wanted) -> cotangent of each input.
+JointRule = Callable[[Node, Cotangents, Sequence[bool]], Cotangents]
 # (node, *inputs) -> the node's outputs, computed by simpler ops.
 Composite = Callable[..., Value | Sequence[Value]]
 
@@ -46,13 +48,9 @@ def flat(*ops: str) -> None:
     FLAT.update(ops)
 
 
-def has_rule(op: str) -> bool:
-    return op in INPUT_RULES or op in JOINT_RULES or op in COMPOSITES or op in FLAT
-
-
 def is_differentiable(op: str) -> bool:
     """An op without a rule is differentiated through the function body that the standard gives it."""
-    return has_rule(op) or has_body(op, OPSET)
+    return op in INPUT_RULES or op in JOINT_RULES or op in COMPOSITES or op in FLAT or has_body(op, OPSET)
 
 
 def _registrar(table: dict[str, _Function], ops: Sequence[str]) -> Callable[[_Function], _Function]:

@@ -7,7 +7,7 @@ from onward.ir import TensorType, Value, full, ints_of, op
 
 
 class _Piece(NamedTuple):
-    """A cotangent that is zero outside one stretch of one axis, as that of a slice is."""
+    """A cotangent that is zero outside one range of one axis, such as the gradient of a slice."""
 
     axis: int
     start: int
@@ -52,7 +52,7 @@ def _as_piece(cotangent: Value) -> _Piece | None:
 
 
 def _join(pieces: list[_Piece]) -> tuple[Value, list[_Piece]]:
-    """The sum of the first of the sorted pieces and those that fit in after it, and the others."""
+    """Joins the first of the sorted pieces with later ones that do not overlap. Also returns the rest."""
     axis, _, _, whole = pieces[0]
 
     def zeros(length: int) -> list[Value]:

@@ -27,7 +27,7 @@ _OPEN_MPI_DEFAULTS = {
 def become_workers(count: int, arguments: Sequence[str]) -> None:
     """Replaces this process with an mpiexec that runs `onward` with `arguments`. It returns in a rank.
 
-    No parent is left to pass signals on, or to outlive.
+    No parent process is left that would have to forward signals, or that could die before the ranks.
     """
     if count < 1:
         raise OnwardError(f"--workers must be at least 1, not {count}.")
@@ -41,14 +41,14 @@ def become_workers(count: int, arguments: Sequence[str]) -> None:
         raise OnwardError(f"{find_mpiexec()} has started this process, but not as a rank. {NEEDS_MPI}")
     command = [find_mpiexec(), "-n", str(count), sys.executable, "-m", "onward", *arguments]
     sys.stdout.flush()
-    _outlast_the_reader()
+    _survive_a_closed_pipe()
     os.execve(
         command[0], command, _OPEN_MPI_DEFAULTS | dict(os.environ) | {_MARK: "1", INDEPENDENT_VARIABLE: "0"}
     )
 
 
-def _outlast_the_reader() -> None:
-    """mpiexec kills the ranks when its pipe closes, as under `| head`. So a relay stays to take the rest."""
+def _survive_a_closed_pipe() -> None:
+    """mpiexec kills the ranks when its pipe closes, as under `| head`. So a relay drains the pipe."""
     if os.name != "posix" or not stat.S_ISFIFO(os.fstat(1).st_mode):
         return
     streams = [number for number in (1, 2) if os.path.sameopenfile(number, 1)]

@@ -17,12 +17,12 @@ from onward.errors import OnwardError
 from onward.ir import Array
 from onward.ir.ops.collectives import SUM, Collective
 from onward.runtime.cores import allowed_cores
-from onward.runtime.distributed.mpi_transfers import Lane, MpiTransfer, bytes_of
+from onward.runtime.distributed.mpi_transfers import MpiTransfer, TransferQueue, bytes_of
 from onward.runtime.distributed.world import TIMEOUT_VARIABLE, Transfer, World, stall_timeout
 from onward.runtime.variable import Variable
 
 # A wait polls without pause for this long, as MPI moves data only while it is polled.
-_EAGER_SECONDS = 0.05
+_SPIN_SECONDS = 0.05
 _LONGEST_PAUSE = 0.01
 # How long a rank that has failed waits to see whether all have.
 _GRACE_SECONDS = 3
@@ -39,10 +39,13 @@ class MpiWorld(World):
         self.local_rank, self.local_size = host.Get_rank(), host.Get_size()
         host.Free()
         self._left: dict[int, int] = {}  # the ranks that have ended, and how many collectives each began
-        self._farewells = self.communicator.Dup()
-        # A small sum is waited for at once, so it must not queue behind the buckets.
-        self._sums, self._buckets = Lane(self, background=False), Lane(self, background=True)
-        self._usual_hook, sys.excepthook = sys.excepthook, self._end_all
+        self._exit_notices = self.communicator.Dup()
+        # A small all-reduce is waited for at once, so it must not queue behind the buckets.
+        self._sums, self._buckets = (
+            TransferQueue(self, background=False),
+            TransferQueue(self, background=True),
+        )
+        self._previous_hook, sys.excepthook = sys.excepthook, self._abort_on_exception
         atexit.register(self._leave, os.getpid())
         self.cores = self._share_of_cores()
 
@@ -98,7 +101,7 @@ class MpiWorld(World):
     def report_failure(self, message: str, code: int, show: Callable[[str], None]) -> None:
         mine = np.array(zlib.crc32(message.encode(errors="replace")), np.int64)
         everyone = np.empty(self.world_size, np.int64)
-        request, deadline = self._farewells.Iallgather(mine, everyone), time.monotonic() + _GRACE_SECONDS
+        request, deadline = self._exit_notices.Iallgather(mine, everyone), time.monotonic() + _GRACE_SECONDS
         while not request.Test():
             if time.monotonic() > deadline:
                 show(f"{message} (on rank {self.global_rank})")
@@ -119,7 +122,7 @@ class MpiWorld(World):
         started = time.monotonic()
         while not done():
             waited = time.monotonic() - started
-            if waited < _EAGER_SECONDS:
+            if waited < _SPIN_SECONDS:
                 _yield_core()
             else:
                 self._buckets.is_idle()  # where MPI allows no thread, the others may be waiting for this
@@ -137,7 +140,7 @@ class MpiWorld(World):
         return max(len(cores) // sum(not cores.isdisjoint(theirs) for theirs in neighbours), 1)
 
     def _check_others(self, waited: float) -> None:
-        self._read_farewells()
+        self._read_exit_notices()
         for rank, collectives in self._left.items():
             if collectives < self.collectives:
                 self._fail(f"Rank {rank} has ended, while rank {self.global_rank} is waiting for it.")
@@ -152,28 +155,30 @@ class MpiWorld(World):
         sys.stderr.write(f"error: {cause}\n")
         self.abort(1)
 
-    def _read_farewells(self) -> None:
+    def _read_exit_notices(self) -> None:
         status, collectives = MPI.Status(), np.zeros((), np.int64)
-        while self._farewells.Iprobe(status=status):
-            self._farewells.Recv(collectives, status.Get_source())
+        while self._exit_notices.Iprobe(status=status):
+            self._exit_notices.Recv(collectives, status.Get_source())
             self._left[status.Get_source()] = int(collectives)
 
     def _leave(self, pid: int) -> None:
-        """Tells the others, who would wait for ever if this rank ended early, and waits for their end."""
+        """Tells the other ranks that this one has ended, so that none waits for it. Then waits for them."""
         if os.getpid() != pid or MPI.Is_finalized():
             return
         collectives = np.array(self.collectives, np.int64)
         others = [rank for rank in range(self.world_size) if rank != self.global_rank]
-        sent = [self._farewells.Isend(collectives, rank) for rank in others]
+        sent = [self._exit_notices.Isend(collectives, rank) for rank in others]
         while not MPI.Request.Testall(sent) or len(self._left) < len(others):
-            self._read_farewells()
+            self._read_exit_notices()
             time.sleep(_LONGEST_PAUSE)
         if not self._buckets.is_idle():  # MPI cannot be finalised with a transfer under way
             self.abort(1)
 
-    def _end_all(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    def _abort_on_exception(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
         sys.stderr.write(f"Rank {self.global_rank} of {self.world_size} failed:\n")
-        self._usual_hook(kind, error, trace)
+        self._previous_hook(kind, error, trace)
         self.abort(130 if isinstance(error, KeyboardInterrupt) else 1)
 
 

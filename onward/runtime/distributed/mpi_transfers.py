@@ -22,19 +22,19 @@ from onward.runtime.variable import Variable
 if TYPE_CHECKING:
     from onward.runtime.distributed.mpi import MpiWorld
 
-# A socket's buffer holds this long's worth of data at 10 Gbit/s.
+# At 10 Gbit/s, a socket's buffer fills in about this time.
 _POLL_SECONDS = 0.001
 _PAIR = np.dtype([("index", np.uint32), ("value", np.float32)])
 
-# Each request is complete when the next one is asked for.
+# A transfer yields its MPI requests in order. It is resumed when the last one is complete.
 _Steps = Iterator[MPI.Request]
 
 
-class Lane:
+class TransferQueue:
     """Works through transfers one at a time, so that all ranks make their MPI calls in one order."""
 
     def __init__(self, world: MpiWorld, *, background: bool) -> None:
-        """With `background`, a thread keeps them moving while the step computes. Else they end at once."""
+        """With `background`, a thread polls them while the step computes. Otherwise `start` blocks."""
         self.world, self._background = world, background
         self.communicator = world.communicator.Dup()
         self._queue: deque[_Steps] = deque()
@@ -43,7 +43,7 @@ class Lane:
         self._lock = threading.Lock()
         self._busy = threading.Event()
         if background and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
-            threading.Thread(target=self._keep_moving, name="onward-transfers", daemon=True).start()
+            threading.Thread(target=self._poll_in_background, name="onward-transfers", daemon=True).start()
 
     def start(self, steps: _Steps) -> int:
         """Returns a ticket to wait with."""
@@ -79,7 +79,7 @@ class Lane:
                 self._busy.clear()
             return self._finished
 
-    def _keep_moving(self) -> None:
+    def _poll_in_background(self) -> None:
         while self._busy.wait():
             time.sleep(_POLL_SECONDS)
             self._advance()
@@ -88,32 +88,32 @@ class Lane:
 class MpiTransfer:
     """Works on the host's memory of its buckets."""
 
-    def __init__(self, lane: Lane, collective: Collective, buckets: Sequence[Variable]) -> None:
-        self._lane, self._attrs, self._buckets = lane, collective.attrs, buckets
+    def __init__(self, queue: TransferQueue, collective: Collective, buckets: Sequence[Variable]) -> None:
+        self._queue, self._attrs, self._buckets = queue, collective.attrs, buckets
         self._steps: Callable[..., _Steps] = self._sum
         if collective.op == SPARSE_SUM:
             self._steps = self._sparse_sum
         elif buckets[0].type.dtype.itemsize < FLOAT32.itemsize:
-            self._steps = self._narrow_sum
+            self._steps = self._sum_16_bit
         self._ticket = 0
 
     def start(self) -> None:
         self._buckets[0].pull()
-        self._ticket = self._lane.start(self._steps(*(bucket.host for bucket in self._buckets)))
+        self._ticket = self._queue.start(self._steps(*(bucket.host for bucket in self._buckets)))
 
     def wait(self) -> None:
-        self._lane.wait(self._ticket)
+        self._queue.wait(self._ticket)
         for bucket in self._buckets:
             bucket.push()
 
     def _sum(self, bucket: Array) -> _Steps:
-        self._lane.world.bytes_sent += bucket.nbytes
-        yield self._lane.communicator.Iallreduce(MPI.IN_PLACE, bucket)
+        self._queue.world.bytes_sent += bucket.nbytes
+        yield self._queue.communicator.Iallreduce(MPI.IN_PLACE, bucket)
 
-    def _narrow_sum(self, bucket: Array) -> _Steps:
-        """Each rank adds up one part, in float32. MPI has no bfloat16, and adds float16 slowly if at all."""
-        ranks, communicator = self._lane.world.world_size, self._lane.communicator
-        self._lane.world.bytes_sent += bucket.nbytes
+    def _sum_16_bit(self, bucket: Array) -> _Steps:
+        """Reduce-scatter in float32, then all-gather: MPI has no bfloat16, and at best slow float16."""
+        ranks, communicator = self._queue.world.world_size, self._queue.communicator
+        self._queue.world.bytes_sent += bucket.nbytes
         adder = _adder(bucket.dtype, ranks, bucket.size // ranks)
         yield communicator.Ialltoall(bytes_of(bucket), bytes_of(adder.variables["parts"].host))
         adder.run({})
@@ -124,7 +124,7 @@ class MpiTransfer:
         pairs = np.empty(len(chosen), _PAIR)
         pairs["index"], pairs["value"] = chosen, own[chosen]
         own[chosen] = 0
-        world, communicator = self._lane.world, self._lane.communicator
+        world, communicator = self._queue.world, self._queue.communicator
         world.bytes_sent += pairs.nbytes
         length, lengths = np.array(len(pairs), np.int64), np.empty(world.world_size, np.int64)
         yield communicator.Iallgather(length, lengths)

@@ -87,7 +87,7 @@ def test_the_patches_of_64_channels_at_224_pixels_stay_within_int32(precision, m
         return sessions_of(Workload("", replace(PHOTOS, classes=64), 75), precision, model)
 
     assert step()[-1].replays
-    monkeypatch.setattr(cuda, "_MOST_PATCH_ELEMENTS", 2**40)
-    monkeypatch.setattr(workarounds, "_MOST_ELEMENTS", 2**40)
+    monkeypatch.setattr(cuda, "_MAX_PATCH_ELEMENTS", 2**40)
+    monkeypatch.setattr(workarounds, "_MAX_ELEMENTS", 2**40)
     with pytest.raises(AssertionError, match=r"Gather.* overflows int32"):
         step()

@@ -17,7 +17,7 @@ _TOUCHED = ("Gemm", "MaxPool", "MaxUnpool")
     [pytest.param(s, id=str(s), marks=() if s.op in _TOUCHED else pytest.mark.long) for _, s in SAMPLES],
 )
 def test_a_rule_agrees_with_pytorch_on_patches_of_one_row_at_a_time(sample, monkeypatch):
-    monkeypatch.setattr(cuda, "_MOST_PATCH_ELEMENTS", 1)
+    monkeypatch.setattr(cuda, "_MAX_PATCH_ELEMENTS", 1)
     graph, feeds, expected = differentiated(sample)
     graph = avoid_kernel_faults(Cuda().finish(graph))
     kernel_faults.check(graph)

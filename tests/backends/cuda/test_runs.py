@@ -94,7 +94,7 @@ def test_a_modulo_by_the_data_is_not_captured():
 @pytest.mark.parametrize(("every", "most"), [(None, 63), (10**9, 200)])
 def test_the_pinned_buffers_of_steps_that_are_not_replayed_are_freed(monkeypatch, every, most):
     with stand_in_gpu() as gpu:
-        monkeypatch.setattr("onward.backends.cuda.program._MOST_REPLAYED", 0)
+        monkeypatch.setattr("onward.backends.cuda.program._MAX_REPLAYED", 0)
         if every:
             monkeypatch.setattr("onward.backends.cuda.runs._SYNCHRONISE_EVERY", every)
         trainer, held = make("cuda"), []

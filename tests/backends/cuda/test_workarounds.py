@@ -197,7 +197,7 @@ def test_patches_gathered_for_parts_of_the_batch_give_the_same_step(precision, t
         return found, max(y.size for node in gpu.sessions[-1].graph.nodes for y in node.outputs)
 
     whole, largest = step()
-    monkeypatch.setattr(cuda, "_MOST_PATCH_ELEMENTS", 4000)
+    monkeypatch.setattr(cuda, "_MAX_PATCH_ELEMENTS", 4000)
     in_parts, largest_part = step()
     assert largest_part <= 4000 < largest
     assert np.linalg.norm(in_parts - whole) < tolerance * np.linalg.norm(whole)

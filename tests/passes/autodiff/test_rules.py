@@ -13,7 +13,8 @@ from onward.passes.autodiff import registry
 from tests.graphs import run
 from tests.passes.autodiff.sample import Fixed
 
-FAMILIES = sorted(path.stem for path in (Path(__file__).parent / "samples").glob("*.py"))
+FOLDER = Path(__file__).parent / "samples"
+FAMILIES = sorted(".".join(path.relative_to(FOLDER).with_suffix("").parts) for path in FOLDER.rglob("*.py"))
 SAMPLES = [
     (family, sample)
     for family in FAMILIES

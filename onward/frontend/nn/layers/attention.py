@@ -109,7 +109,7 @@ class MultiheadAttention(Module):
             layout = "[batch, length, features]" if self.batch_first else "[length, batch, features]"
             found = f"Query {query.value.type}, key {key.value.type} and value {value.value.type}"
             raise ShapeError(f"{found} do not fit {layout}.")
-        # Splitting the weights moves less than splitting one joint product would.
+        # Splitting the weights copies less than splitting the result of one joint matmul would.
         joint = self.in_proj_weight
         weights = (
             (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight) if joint is None else joint.chunk(3)

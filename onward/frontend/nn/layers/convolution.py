@@ -12,7 +12,7 @@ from onward.frontend.tensor import Tensor
 from onward.ir import Shape, op
 
 
-class _Filters(Module):
+class _ConvBase(Module):
     """What plain and transposed convolutions share."""
 
     _rank: ClassVar[int]
@@ -47,7 +47,7 @@ class _Filters(Module):
         return Tensor(op[kind](x.value, self.weight.value, bias, group=self.groups, **attrs))
 
 
-class _Conv(_Filters):
+class _Conv(_ConvBase):
     def __init__(
         self,
         in_channels: int,
@@ -88,7 +88,7 @@ class _Conv(_Filters):
         return tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
 
 
-class _ConvTranspose(_Filters):
+class _ConvTranspose(_ConvBase):
     def __init__(
         self,
         in_channels: int,

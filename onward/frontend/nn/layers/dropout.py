@@ -37,7 +37,7 @@ def _probability(p: float) -> float:
 
 
 class Dropout(Module):
-    """`inplace` is taken for PyTorch's sake and changes nothing."""
+    """`inplace` is accepted as in PyTorch, and changes nothing."""
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         self.p = _probability(p)

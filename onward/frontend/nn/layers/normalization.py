@@ -40,10 +40,10 @@ def batch_norm(
     minus this). A batch with a single value for each channel has no variance, and is treated as in inference.
     """
     _check_channels(x, weight, bias, running_mean, running_var)
-    scale, shift = _or_all(weight, 1, x, x.shape[1:2]), _or_all(bias, 0, x, x.shape[1:2])
+    scale, shift = _or_filled(weight, 1, x, x.shape[1:2]), _or_filled(bias, 0, x, x.shape[1:2])
     training = training and current_trace().training
     if training and current_trace().sync_batchnorm:
-        return _over_ranks(x.value, scale, shift, running_mean, running_var, momentum, eps)
+        return _sync_batch_norm(x.value, scale, shift, running_mean, running_var, momentum, eps)
     if running_mean is None or running_var is None:
         if training:
             return Tensor(training_batch_norm(x.value, scale, shift, epsilon=eps)[0])
@@ -56,12 +56,12 @@ def batch_norm(
         statistics = (running.value.astype(x.dtype) for running in (running_mean, running_var))
         return Tensor(op.BatchNormalization(x.value, scale, shift, *statistics, epsilon=eps))
     y, mean, variance = training_batch_norm(x.value, scale, shift, epsilon=eps)
-    _track(running_mean, mean, momentum)
-    _track(running_var, variance * (count / (count - 1)), momentum)
+    _update_running(running_mean, mean, momentum)
+    _update_running(running_var, variance * (count / (count - 1)), momentum)
     return Tensor(y)
 
 
-def _over_ranks(
+def _sync_batch_norm(
     x: Value,
     scale: Value,
     shift: Value,
@@ -75,8 +75,8 @@ def _over_ranks(
         # How many values there are is known only when the step runs.
         mean = op.Where(count > 1, mean, running_mean.value.astype(mean.dtype))
         variance = op.Where(count > 1, variance, running_var.value.astype(mean.dtype))
-        _track(running_mean, mean, momentum)
-        _track(running_var, variance * op.Where(count > 1, count / (count - 1), 1), momentum)
+        _update_running(running_mean, mean, momentum)
+        _update_running(running_var, variance * op.Where(count > 1, count / (count - 1), 1), momentum)
     statistics = mean.astype(x.dtype), variance.astype(x.dtype)
     return Tensor(op.BatchNormalization(x, scale, shift, *statistics, epsilon=eps))
 
@@ -91,11 +91,11 @@ def _check_channels(x: Tensor, *vectors: Tensor | None) -> None:
             )
 
 
-def _or_all(given: Tensor | None, default: float, x: Tensor, shape: Shape) -> Value:
+def _or_filled(given: Tensor | None, default: float, x: Tensor, shape: Shape) -> Value:
     return constant(np.full(shape, default, x.dtype)) if given is None else given.value.astype(x.dtype)
 
 
-def _track(running: Tensor, observed: Value, momentum: float | Tensor) -> None:
+def _update_running(running: Tensor, observed: Value, momentum: float | Tensor) -> None:
     if isinstance(running, State):
         rate = momentum.value.astype(running.dtype) if isinstance(momentum, Tensor) else momentum
         new = stop_gradient(observed).astype(running.dtype)
@@ -197,9 +197,9 @@ class _InstanceNorm(_ChannelNorm):
             mean, variance = (
                 moment.mean(0).reshape(x.shape[1:2]) for moment in moments(x.value, range(2, x.ndim))
             )
-            _track(self.running_mean, mean, self.momentum or 0)
-            _track(self.running_var, variance * (count / (count - 1)), self.momentum or 0)
-        scale, shift = _or_all(self.weight, 1, x, x.shape[1:2]), _or_all(self.bias, 0, x, x.shape[1:2])
+            _update_running(self.running_mean, mean, self.momentum or 0)
+            _update_running(self.running_var, variance * (count / (count - 1)), self.momentum or 0)
+        scale, shift = _or_filled(self.weight, 1, x, x.shape[1:2]), _or_filled(self.bias, 0, x, x.shape[1:2])
         return Tensor(op.InstanceNormalization(x.value, scale, shift, epsilon=self.eps))
 
 
@@ -259,7 +259,7 @@ class LayerNorm(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         axis = _first_normalized_axis(x, self.normalized_shape)
-        scale = _or_all(self.weight, 1, x, self.normalized_shape)
+        scale = _or_filled(self.weight, 1, x, self.normalized_shape)
         shift = None if self.bias is None else self.bias.value.astype(x.dtype)
         return Tensor(op.LayerNormalization(x.value, scale, shift, axis=axis, epsilon=self.eps))
 

@@ -1,4 +1,4 @@
-"""Directions of vectors."""
+"""Normalising vectors, and cosine similarity."""
 
 from onward.frontend.tensor import Tensor
 

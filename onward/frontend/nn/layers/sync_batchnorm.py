@@ -18,7 +18,7 @@ class Moments(NamedTuple):
 
 
 def moments_over_ranks(x: Value) -> Moments:
-    """One sum over the ranks, and one more for the gradient. Two calls on the same `x` are merged.
+    """One all-reduce, and one more for the gradient. Two calls on the same `x` are merged.
 
     Each rank takes its own moments about its own mean. They are joined in float64, where the square of a
     large mean leaves the variance enough digits.

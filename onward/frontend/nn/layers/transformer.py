@@ -35,11 +35,9 @@ class TransformerEncoderLayer(Module):
         self.linear2 = Linear(dim_feedforward, d_model, bias)
         self.norm1 = LayerNorm(d_model, layer_norm_eps, bias=bias)
         self.norm2 = LayerNorm(d_model, layer_norm_eps, bias=bias)
-        self.activation = (
-            activation
-            if callable(activation)
-            else _ACTIVATIONS[one_of("activation", activation, _ACTIVATIONS)]
-        )
+        if not callable(activation):
+            activation = _ACTIVATIONS[one_of("activation", activation, _ACTIVATIONS)]
+        self.activation = activation
         self.dropout, self.norm_first = dropout, norm_first
 
     def forward(

@@ -1,1 +1,1 @@
-"""Importers for the ops that other opsets and domains spell differently from the IR."""
+"""Importers for the ops that other opsets and domains define differently from the IR."""

@@ -42,7 +42,7 @@ def _lengthened(mask: Value | None, keys: int) -> Value | None:
 
 @importer("Attention")
 def _attention(source: SourceNode) -> list[Value]:
-    """`softmax_precision` is left aside: it changes only the rounding."""
+    """`softmax_precision` is ignored, since it changes only the rounding."""
     attrs = source.attrs
     query, key, value = source.required(3)
     mask, past_key, past_value, lengths = source.optionals(7)[3:]

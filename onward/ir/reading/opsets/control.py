@@ -10,6 +10,7 @@ from onward.errors import ModelError
 from onward.ir.builder import op
 from onward.ir.control import ScanStep, Values, branch, length_of, scan
 from onward.ir.inference import DynamicShapeError
+from onward.ir.ops.indexing import flipped
 from onward.ir.reading.effects import Effects
 from onward.ir.reading.reader import Bundle, Reader, SourceNode, importer
 from onward.ir.value import Value, constant
@@ -57,12 +58,13 @@ def _scan_along_axes(
     source: SourceNode, effects: Effects, step: ScanStep, initial: Values, given: Values
 ) -> Values:
     sequences = [
-        _flipped(sequence.moveaxis(axis, 0), reverse)
+        _in_direction(sequence.moveaxis(axis, 0), reverse)
         for sequence, axis, reverse in _with_axes(source, "input", given)
     ]
     last, stacks = scan(step, effects.joined(initial), sequences)
     placed = (
-        _flipped(s, reverse).moveaxis(0, axis) for s, axis, reverse in _with_axes(source, "output", stacks)
+        _in_direction(s, reverse).moveaxis(0, axis)
+        for s, axis, reverse in _with_axes(source, "output", stacks)
     )
     return [*effects.parted(last), *placed]
 
@@ -79,8 +81,8 @@ def _with_axes(source: SourceNode, side: str, values: Values) -> list[tuple[Valu
     return list(zip(values, axes, directions, strict=True))
 
 
-def _flipped(sequence: Value, reverse: int) -> Value:
-    return sequence.slice(0, -1, -sequence.shape[0] - 1, -1) if reverse else sequence
+def _in_direction(sequence: Value, reverse: int) -> Value:
+    return flipped(sequence, 0) if reverse else sequence
 
 
 def _batched_scan(
@@ -93,7 +95,9 @@ def _batched_scan(
         start = effects.joined(slices[: len(initial)])
         own = slices[len(initial) : len(initial) + len(sequences)]
         if lengths is None:
-            last, stacks = scan(step, start, [_flipped(s, d) for s, d in zip(own, directions, strict=True)])
+            last, stacks = scan(
+                step, start, [_in_direction(s, d) for s, d in zip(own, directions, strict=True)]
+            )
         else:
             last, stacks = _scan_up_to(slices[-1], step, start, own, directions)
         return [], [*effects.parted(last), *stacks]

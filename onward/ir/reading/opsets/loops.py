@@ -1,4 +1,4 @@
-"""Loop. It becomes a Scan if its trips can be counted, is unrolled if its shapes change, and else stays."""
+"""Loop. It becomes a Scan if its trips can be counted, is unrolled if its shapes change, or else is kept."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -19,7 +19,7 @@ from onward.ir.schema import RESHAPES
 from onward.ir.types import BOOL, INT64, UNKNOWN, TensorType
 from onward.ir.value import Value, constant, placeholder
 
-_MOST_UNROLLED = 512
+_MAX_UNROLLED = 512
 
 
 @importer("Loop")
@@ -39,7 +39,7 @@ def _loop(source: SourceNode) -> Values:
         if unrolled is None:
             raise UnsupportedError(
                 f"the shapes in this Loop change from trip to trip ({reason}). Such a Loop is unrolled, so "
-                f"it needs 1 to {_MOST_UNROLLED} trips, known at compile time; or cut the model there"
+                f"it needs 1 to {_MAX_UNROLLED} trips, known at compile time; or cut the model there"
             ) from None
         return unrolled
 
@@ -85,7 +85,7 @@ def _unrolled(source: SourceNode, limit: Value, going: Value, carried: Values) -
     while limit.static and going.static:
         if len(rows) >= array_of(limit) or not array_of(going):
             return [*carried, *map(stack, zip(*rows, strict=True))] if rows else None
-        if len(rows) == _MOST_UNROLLED:
+        if len(rows) == _MAX_UNROLLED:
             return None
         going, *results = _read_trip(source.reader, source.attrs["body"], constant(len(rows), INT64), carried)
         carried = results[: len(carried)]

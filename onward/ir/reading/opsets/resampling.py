@@ -1,4 +1,4 @@
-"""Resizing, sampling and pooling, in the spellings of every opset."""
+"""Resizing, sampling and pooling, as each opset defines them."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Gathers and scatters, brought to the forms that run right and have rules."""
+"""Gathers and scatters, in forms that ONNX Runtime runs correctly and that have gradient rules."""
 
 import math
 from collections.abc import Sequence

@@ -1,47 +1,18 @@
-"""Gradient rules, one module for each family of ops. Importing a module registers its rules."""
+"""Gradient rules, one module for each family of ops. Importing a module registers its rules.
 
-from onward.passes.autodiff.rules import (
-    activation,
+In every rule, `g` is the cotangent of the output and `y` is the output.
+"""
+
+from onward.passes.autodiff.rules import (  # noqa: F401
     arithmetic,
-    attention,
     control,
-    convolution,
     determinant,
     einsum,
     encoding,
     indexing,
-    linear,
-    loss,
+    matmul,
     movement,
-    normalization,
-    pooling,
-    ranks,
-    recurrent,
+    nn,
     reduction,
-    resize,
-    sampling,
     signal,
 )
-
-__all__ = [
-    "activation",
-    "arithmetic",
-    "attention",
-    "control",
-    "convolution",
-    "determinant",
-    "einsum",
-    "encoding",
-    "indexing",
-    "linear",
-    "loss",
-    "movement",
-    "normalization",
-    "pooling",
-    "ranks",
-    "recurrent",
-    "reduction",
-    "resize",
-    "sampling",
-    "signal",
-]

@@ -1,12 +1,12 @@
-"""Element-wise arithmetic. In every rule `g` is the output's cotangent and `y` the output."""
+"""Element-wise arithmetic."""
 
 import math
 from collections.abc import Sequence
 from functools import reduce
 
 from onward.ir import Node, Value, op, scalar_of
-from onward.passes.autodiff.registry import composite, define, flat, joint
-from onward.passes.autodiff.rules.gating import gated
+from onward.passes.autodiff.masking import gated
+from onward.passes.autodiff.registry import Cotangents, composite, define, flat, joint
 
 define("Identity", lambda g, y, x: g)
 define("Cast", lambda g, y, x, **_: g)
@@ -79,7 +79,7 @@ define("Clip", _clip_input, _clip_low, _clip_high)
 
 
 @joint("Max", "Min")
-def _extremum(node: Node, incoming: Sequence[Value | None], wanted: Sequence[bool]) -> list[Value | None]:
+def _extremum(node: Node, incoming: Cotangents, wanted: Sequence[bool]) -> Cotangents:
     """Operands that tie share the gradient evenly."""
     (g,), (y,) = incoming, node.outputs
     assert g is not None

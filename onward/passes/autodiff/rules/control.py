@@ -1,4 +1,4 @@
-"""If, Scan and Loop. The backward body runs the forward body again, from the tapes, and pulls back."""
+"""If, Scan and Loop. The backward body reruns the forward body from the tapes, and differentiates it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -7,9 +7,7 @@ from onward.ir import Graph, Node, Value, constant, full, placeholder
 from onward.ir.bodies import graph_of, is_random
 from onward.ir.control import Values, branch, carried_count, loop, row_of, scan
 from onward.passes.autodiff.engine import active_nodes, gradients
-from onward.passes.autodiff.registry import joint
-
-Cotangents = Sequence[Value | None]
+from onward.passes.autodiff.registry import Cotangents, joint
 
 
 @joint("If")
@@ -21,7 +19,7 @@ def _if(node: Node, incoming: Cotangents, wanted: Sequence[bool]) -> Cotangents:
     then, otherwise = (_pullback(node.attrs[name], seeds, wrt) for name in ("then_branch", "else_branch"))
     arguments = [*captured, *seeds.values()]
     found = branch(condition, lambda: then(*arguments), lambda: otherwise(*arguments))
-    return _spread(node, {i + 1: g for i, g in zip(wrt, found, strict=True)})
+    return _by_position(node, {i + 1: g for i, g in zip(wrt, found, strict=True)})
 
 
 @joint("Scan")
@@ -49,8 +47,8 @@ def _loop(node: Node, incoming: Cotangents, wanted: Sequence[bool]) -> Cotangent
 class _BackwardTrip:
     """One trip of the gradient of a Scan or a Loop.
 
-    It carries the cotangents of the carried values and the sums for the captured ones. Its slices are the
-    body's own inputs, and then the cotangents of what the body stacked.
+    It carries the cotangents of the carried values, and running sums of those of the captured values. Its
+    slices are the forward body's inputs on that trip, followed by the cotangents of what the body stacked.
     """
 
     def __init__(self, node: Node, incoming: Cotangents, wanted: Sequence[bool]) -> None:
@@ -86,7 +84,7 @@ class _BackwardTrip:
 
     def by_input(self, last: Values, stacks: Values) -> Cotangents:
         positions = [*self._carried, *self._summed, *self._sliced]
-        return _spread(self._node, dict(zip(positions, [*last, *stacks], strict=True)))
+        return _by_position(self._node, dict(zip(positions, [*last, *stacks], strict=True)))
 
 
 def _varying_inputs(body: Graph, wanted: Sequence[bool], feeds: Mapping[int, int]) -> list[int]:
@@ -110,7 +108,7 @@ def _pullback(body: Graph, seeded: Iterable[int], wrt: Sequence[int]) -> Graph:
     return graph_of([*inputs, *(seed for _, seed in seeds)], results)
 
 
-def _spread(node: Node, found: Mapping[int, Value]) -> Cotangents:
+def _by_position(node: Node, found: Mapping[int, Value]) -> Cotangents:
     return [found.get(position) for position in range(len(node.inputs))]
 
 

@@ -1,4 +1,4 @@
-"""Einsum, as the transposes and matrix products that it stands for."""
+"""Einsum, rewritten as transposes and matmuls."""
 
 import math
 from collections import Counter
@@ -39,7 +39,7 @@ def _einsum(node: Node, *operands: Value) -> Value:
         right = "..." + "".join(sorted(letter for letter, count in counts.items() if count == 1))
     y = node.outputs[0]
     wanted = _labels(right, y.ndim)
-    total, *rest = (_plain(x, labels) for x, labels in zip(operands, subscripts, strict=True))
+    total, *rest = (_as_term(x, labels) for x, labels in zip(operands, subscripts, strict=True))
     while rest:
         term = rest.pop(0)
         total = _contract(total, term, {*wanted, *(label for later in rest for label in later.labels)})
@@ -52,7 +52,7 @@ def _labels(text: str, ndim: int) -> list[Label]:
     return [*before, *range(ndim - len(before) - len(after), 0, -1), *after]
 
 
-def _plain(x: Value, labels: list[Label]) -> _Term:
+def _as_term(x: Value, labels: list[Label]) -> _Term:
     """Drops the axes of size one, which broadcast, and takes the diagonal where a label repeats."""
     axes = [axis for axis, size in enumerate(x.shape) if size != 1]
     x, labels = x.reshape([x.shape[axis] for axis in axes]), [labels[axis] for axis in axes]

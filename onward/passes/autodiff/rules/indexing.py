@@ -9,8 +9,8 @@ from onward.errors import UnsupportedError
 from onward.ir import Node, Shape, Value, array_of, full, op
 from onward.ir.ops.indexing import padded, row_numbers, segment_sum
 from onward.ir.types import FLOAT32, FLOAT64, INT64
-from onward.passes.autodiff.registry import define, joint
-from onward.passes.autodiff.rules.gating import gated
+from onward.passes.autodiff.masking import gated
+from onward.passes.autodiff.registry import Cotangents, define, joint
 from onward.passes.autodiff.rules.movement import unslice
 
 
@@ -20,17 +20,15 @@ def ungather(g: Value, indices: Value, shape: Shape, axis: int) -> Value:
     size, before, after = shape[axis], shape[:axis], shape[axis + 1 :]
     ids = op.Mod(indices.astype(INT64).reshape([indices.size]), size)
     g = g.reshape([*before, ids.size, *after])
-    if (
-        indices.static
-        and (placed := _without_sums(g, array_of(indices).ravel() % size, shape, axis)) is not None
-    ):
+    placed = _without_sums(g, array_of(indices).ravel() % size, shape, axis) if indices.static else None
+    if placed is not None:
         return placed
     rows = g.moveaxis(axis, 0).reshape([ids.size, math.prod(before + after)])
     return segment_sum(rows, ids, size).reshape([size, *before, *after]).moveaxis(0, axis)
 
 
 def _without_sums(g: Value, ids: np.ndarray, shape: Shape, axis: int) -> Value | None:
-    """Known indices that never repeat only move `g`."""
+    """With constant indices that never repeat, nothing adds up, and the gradient only rearranges `g`."""
     if np.unique(ids).size < ids.size:
         return None
     step = int(ids[1] - ids[0]) if ids.size > 1 else 1
@@ -53,9 +51,8 @@ def _scatter_add(like: Value, indices: Value, updates: Value, axis: int) -> Valu
     """Zeros of the type of `like`, with `updates` added in. ORT adds in no type narrower than float32."""
     dtype = FLOAT64 if like.dtype == FLOAT64 else FLOAT32
     zeros = full(like.type._replace(dtype=dtype), 0)
-    return op.ScatterElements(zeros, indices, updates.astype(dtype), axis=axis, reduction="add").astype(
-        like.dtype
-    )
+    sums = op.ScatterElements(zeros, indices, updates.astype(dtype), axis=axis, reduction="add")
+    return sums.astype(like.dtype)
 
 
 define("Gather", lambda g, y, x, indices, axis: ungather(g, indices, x.shape, axis) if y.size else None)
@@ -65,15 +62,13 @@ define("GatherElements", lambda g, y, x, indices, axis: _scatter_add(x, indices,
 
 
 @joint("TopK")
-def _top_k(node: Node, incoming: Sequence[Value | None], wanted: Sequence[bool]) -> list[Value | None]:
+def _top_k(node: Node, incoming: Cotangents, wanted: Sequence[bool]) -> Cotangents:
     zeros = full(node.operands[0].type, 0)
     return [op.ScatterElements(zeros, node.outputs[1], incoming[0], axis=node.attrs["axis"])]
 
 
 @joint("ScatterElements")
-def _scatter_elements(
-    node: Node, incoming: Sequence[Value | None], wanted: Sequence[bool]
-) -> list[Value | None]:
+def _scatter_elements(node: Node, incoming: Cotangents, wanted: Sequence[bool]) -> Cotangents:
     (g,), (y,), (x, indices, updates) = incoming, node.outputs, node.operands
     axis, reduction = node.attrs["axis"], node.attrs["reduction"]
     assert g is not None
@@ -97,7 +92,7 @@ def _scatter_elements(
 
 
 @joint("ScatterND")
-def _scatter_nd(node: Node, incoming: Sequence[Value | None], wanted: Sequence[bool]) -> list[Value | None]:
+def _scatter_nd(node: Node, incoming: Cotangents, wanted: Sequence[bool]) -> Cotangents:
     if node.attrs["reduction"] != "none":  # reading a file turns these into ScatterElements
         raise UnsupportedError("ScatterND with a reduction races on repeated indices; use ScatterElements")
     (g,), (_, indices, updates) = incoming, node.operands

@@ -5,10 +5,11 @@ from typing import Any
 
 from onward.ir import Node, TensorType, Value, emit, full, ints_of, inverse_permutation, op
 from onward.ir.ops.indexing import flipped, iota, padded, segment_sum
+from onward.ir.schema import RESHAPES
 from onward.ir.types import INT64, Shape
-from onward.passes.autodiff.registry import define, joint
+from onward.passes.autodiff.registry import Cotangents, define, joint
 
-for _reshape in ("Flatten", "Reshape", "Squeeze", "Unsqueeze"):
+for _reshape in RESHAPES:
     define(_reshape, lambda g, y, x, *_, **attrs: g.reshape(x.shape))
 define("Expand", lambda g, y, x, shape: g)
 define("Transpose", lambda g, y, x, perm=None: op.Transpose(g, perm=perm and inverse_permutation(perm)))
@@ -27,14 +28,14 @@ define("DepthToSpace", _depth_to_space)
 
 
 @joint("Concat")
-def _concat(node: Node, incoming: Sequence[Value | None], wanted: Sequence[bool]) -> Sequence[Value]:
+def _concat(node: Node, incoming: Cotangents, wanted: Sequence[bool]) -> Cotangents:
     axis = node.attrs["axis"]
     sizes = [x.shape[axis] for x in node.operands]
     return emit("Split", [incoming[0], sizes], {"axis": axis}, outputs=len(sizes))
 
 
 @joint("Split")
-def _split(node: Node, incoming: Sequence[Value | None], wanted: Sequence[bool]) -> list[Value | None]:
+def _split(node: Node, incoming: Cotangents, wanted: Sequence[bool]) -> Cotangents:
     parts = [full(y.type, 0) if g is None else g for y, g in zip(node.outputs, incoming, strict=True)]
     return [op.Concat(*parts, axis=node.attrs["axis"])]
 

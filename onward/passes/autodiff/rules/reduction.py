@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward.ir import Value, constant, emit, ints_of, op
+from onward.ir.ops.collectives import SUM, sum_over_ranks
 from onward.ir.ops.indexing import positions_along
 from onward.ir.types import INT64
+from onward.passes.autodiff.masking import gated
 from onward.passes.autodiff.registry import define
-from onward.passes.autodiff.rules.gating import gated
 
 
 @dataclass(frozen=True)
-class _Over:
+class _Reduction:
     """The axes of one reduction from `x` to `y`. They may be known only at run time."""
 
     x: Value
@@ -36,19 +37,19 @@ class _Over:
         return reduced.reshape([reduced.size]).take(source)
 
 
-def _define(kind: str, formula: Callable[[Value, Value, Value, _Over], Value]) -> None:
+def _define(kind: str, formula: Callable[[Value, Value, Value, _Reduction], Value]) -> None:
     def rule(g: Value, y: Value, x: Value, axes: Value | None = None, **attrs: int) -> Value | None:
-        return formula(g, y, x, _Over(x, y, axes, attrs)).expand(x.shape) if x.size else None
+        return formula(g, y, x, _Reduction(x, y, axes, attrs)).expand(x.shape) if x.size else None
 
     define(f"Reduce{kind}", rule)
 
 
-def _extremum(g: Value, y: Value, x: Value, over: _Over) -> Value:
+def _extremum(g: Value, y: Value, x: Value, over: _Reduction) -> Value:
     wins = x.equal(over.restore(y))
     return gated(over.restore(g / over.reduce("Sum", wins.astype(x.dtype))), wins)
 
 
-def _product(g: Value, y: Value, x: Value, over: _Over) -> Value:
+def _product(g: Value, y: Value, x: Value, over: _Reduction) -> Value:
     """Each element gets the product of the others, which `y / x` would not give at a zero."""
     is_zero = x.equal(0).astype(x.dtype)
     nonzero = x + is_zero
@@ -71,3 +72,5 @@ define(
     "CumSum",
     lambda g, y, x, axis, exclusive, reverse: op.CumSum(g, axis, exclusive=exclusive, reverse=1 - reverse),
 )
+# Every rank's loss depends on an all-reduce, so its gradient is an all-reduce too.
+define(SUM, lambda g, y, x: sum_over_ranks(g))

@@ -8,7 +8,7 @@ import numpy as np
 from onward.ir import Node, Value, array_of, constant, ints_of, op
 from onward.ir.ops.indexing import along_axis, iota, positions_along, resized
 from onward.ir.types import INT64
-from onward.passes.autodiff.registry import define, flat, joint
+from onward.passes.autodiff.registry import Cotangents, define, flat, joint
 from onward.passes.autodiff.rules.indexing import ungather
 
 
@@ -45,7 +45,7 @@ flat("MelWeightMatrix")
 
 
 @joint("STFT")
-def _stft(node: Node, incoming: Sequence[Value | None], wanted: Sequence[bool]) -> list[Value | None]:
+def _stft(node: Node, incoming: Cotangents, wanted: Sequence[bool]) -> Cotangents:
     (g,), (x, step, window, length) = incoming, (*node.inputs, None, None)[:4]
     assert g is not None and x is not None and step is not None
     batch, frames, bins, _ = g.shape
@@ -63,13 +63,10 @@ def _stft(node: Node, incoming: Sequence[Value | None], wanted: Sequence[bool]) 
 
 
 def _basis(bins: int, size: int, length: Value, signal: Value) -> Value:
-    """The derivative of each bin's two parts by each sample's one or two parts, as a matrix."""
+    """The Jacobian of the bins' real and imaginary parts with respect to a frame's samples."""
     times = iota([1, size, 1])
     turns = op.Mod(iota([bins, 1, 1, 1]) * times, length).astype(signal.dtype) / length.astype(signal.dtype)
     phases = np.array([[0, -0.25], [0.25, 0]])[:, None, : signal.shape[2]]  # cos, sin; -sin, cos
-    basis = (
-        op.Cos((turns + phases) * (2 * math.pi))
-        .masked(times < length)
-        .reshape([2 * bins, size * signal.shape[2]])
-    )
+    waves = op.Cos((turns + phases) * (2 * math.pi)).masked(times < length)
+    basis = waves.reshape([2 * bins, size * signal.shape[2]])
     return constant(array_of(basis)) if basis.static else basis

@@ -1,7 +1,7 @@
-"""Summing rows by id, which is the gradient of an embedding.
+"""The segment sum: it adds up rows by id, which is the gradient of an embedding.
 
 ScatterND races on repeated ids and ScatterElements moves one element at a time. So the rows are sorted by id,
-equal neighbours are added by small matrix products, and one Gather writes the whole result.
+equal neighbours are added by small matmuls, and one Gather writes the whole result.
 """
 
 from collections.abc import Iterator
@@ -12,9 +12,9 @@ from onward.ir import Node, TensorType, Value, emit, full, op
 from onward.ir.ops.indexing import iota, padded
 from onward.ir.types import FLOAT32, FLOAT64, INT32, INT64
 
-_BLOCK = 16  # rows that one small product adds up
-_LAST_BLOCK = 128  # up to here one product does it all
-_ONE_HOT_IDS = 64  # a table this short takes one product with the ids' one-hot matrix
+_BLOCK = 16  # rows that one small matmul adds up
+_LAST_BLOCK = 128  # up to here one matmul does it all
+_ONE_HOT_IDS = 64  # a table this short takes one matmul with the ids' one-hot matrix
 _NARROW = 32  # below this width a row is not worth sorting
 
 
@@ -46,7 +46,7 @@ def _by_sorting(rows: Value, ids: Value, count: int) -> Value:
 
 
 def _partial_sums(rows: Value, ids: Value, spare_id: int) -> Iterator[tuple[Value, Value]]:
-    """Each sorted row's sum with its equals in its block, then the same for the rows at the blocks' ends."""
+    """Multi-level segment sum over sorted ids: within each block, then again over the blocks' end rows."""
     width = rows.shape[1]
     while True:
         block = ids.size if ids.size <= _LAST_BLOCK else _BLOCK

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""MatMul and Gemm."""
 
 from onward.ir import Value, op
 from onward.passes.autodiff.registry import define
@@ -21,9 +21,9 @@ def _matmul_left(g: Value, y: Value, a: Value, b: Value) -> Value:
 
 def _matmul_right(g: Value, y: Value, a: Value, b: Value) -> Value:
     g, left, right = _as_matrices(g, a, b)
-    if right.ndim == 2:  # one product over all rows, in place of one for each batch and a sum
+    if right.ndim == 2:  # one matmul over all rows, instead of a batched matmul and a sum
         left, g = op.Flatten(left, axis=-1), op.Flatten(g, axis=-1)
-    # Written as `b` lies in memory, it needs no transposing on its way to the optimizer.
+    # A gradient with the memory layout of `b` needs no transpose before the optimizer.
     product = (g.mT @ left).mT if lies_by_columns(_before_scaling(b)) else left.mT @ g
     return product.sum_to(right.shape).reshape(b.shape)
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from onward.ir import Node, TensorType, Value, Window, constant, emit, full, op
+from onward.ir import Node, TensorType, Value, constant, emit, full, op
 from onward.ir.ops.gradients import average_pool_gradient, max_pool_gradient, pool_window
 from onward.ir.ops.indexing import iota
+from onward.ir.ops.normalization import nonzero
 from onward.passes.autodiff.registry import composite, define
 
 
@@ -16,7 +17,7 @@ def _max_pool(g: Value, y: Value, x: Value, **attrs: Any) -> Value:
 
 
 def _average_pool(g: Value, y: Value, x: Value, **attrs: Any) -> Value:
-    window: Window = pool_window(attrs, x, y)
+    window = pool_window(attrs, x, y)
     return average_pool_gradient(g, window, bool(attrs["count_include_pad"]))
 
 
@@ -39,22 +40,16 @@ def _power_slope(x: Value, p: int) -> Value:
     return x if p == 2 else op.Sign(x) * abs(x) ** (p - 1)
 
 
-def _nonzero(norm: Value) -> Value:
-    """A window of zeros has slopes of zero, whatever they are divided by."""
-    return norm + norm.equal(0).astype(norm.dtype)
-
-
 def _lp_pool(g: Value, y: Value, x: Value, *, p: int, **attrs: Any) -> Value:
     window = pool_window(attrs, x, y)
-    # With all that any window reaches counted as padding, a sum is `taps` times an average.
-    reach = [window.span(axis) - window.before[axis] - size for axis, size in enumerate(window.input)]
-    window = replace(window, after=tuple(map(max, window.after, reach)))
-    shares = g * window.taps / _nonzero(y ** (p - 1))
+    # If all that a window reaches beyond the input counts as padding, a sum is `taps` times an average.
+    window = replace(window, after=tuple(map(max, window.after, map(window.overhang, range(window.rank)))))
+    shares = g * window.taps / nonzero(y ** (p - 1))
     return _power_slope(x, p) * average_pool_gradient(shares, window, count_padding=True)
 
 
 define("LpPool", _lp_pool)
-define("GlobalLpPool", lambda g, y, x, p: g * _power_slope(x / _nonzero(y), p))
+define("GlobalLpPool", lambda g, y, x, p: g * _power_slope(x / nonzero(y), p))
 
 
 def _are_distinct(indices: Value) -> bool:
@@ -73,8 +68,8 @@ def _max_unpool(g: Value, y: Value, x: Value, indices: Value, *_: Value, **attrs
         return gathered
     # Of the elements that go to one place the last stays, and it alone has a gradient.
     order = iota([x.size])
-    nobody = full(TensorType(order.dtype, (g.size,)), -1)
-    last = op.ScatterElements(nobody, indices.reshape(order.shape), order, reduction="max")
+    unwritten = full(TensorType(order.dtype, (g.size,)), -1)
+    last = op.ScatterElements(unwritten, indices.reshape(order.shape), order, reduction="max")
     return gathered.masked(last.take(indices).equal(order.reshape(x.shape)))
 
 
@@ -82,7 +77,7 @@ define("MaxUnpool", _max_unpool)
 
 
 def _max_roi_pool(g: Value, y: Value, x: Value, rois: Value, **attrs: Any) -> Value:
-    """Pools each pixel's rank in its plane, from 1 up. That names each bin's winner, or is 0 without one."""
+    """Pooling the pixels' ranks in their plane, from 1 up, finds each bin's winner. An empty bin gives 0."""
     batch, channels, height, width = x.shape
     pixels = height * width
     planes = x.reshape((batch, channels, pixels))

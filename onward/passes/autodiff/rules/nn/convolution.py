@@ -30,7 +30,7 @@ def _bias(g: Value, y: Value, *_: Value, **attrs: Any) -> Value:
 define("Conv", _input, _weight, _bias)
 
 
-def _reached(g: Value, window: Window) -> Value:
+def _trimmed(g: Value, window: Window) -> Value:
     """Drops the end of `g` that only the bias wrote to."""
     if g.shape[2:] == window.input:
         return g
@@ -39,17 +39,13 @@ def _reached(g: Value, window: Window) -> Value:
 
 def _transposed_input(g: Value, y: Value, x: Value, w: Value, *_: Value, **attrs: Any) -> Value:
     window = conv_transpose_window(attrs, x, w, y)
-    geometry = {
-        "strides": window.strides,
-        "dilations": window.dilations,
-        "pads": window.before + window.after,
-    }
-    return op.Conv(_reached(g, window), w, group=attrs["group"], **geometry)
+    geometry = {"strides": window.strides, "dilations": window.dilations, "group": attrs["group"]}
+    return op.Conv(_trimmed(g, window), w, pads=window.before + window.after, **geometry)
 
 
 def _transposed_weight(g: Value, y: Value, x: Value, w: Value, *_: Value, **attrs: Any) -> Value:
     window = conv_transpose_window(attrs, x, w, y)
-    return conv_weight_gradient(x, _reached(g, window), window, attrs["group"])
+    return conv_weight_gradient(x, _trimmed(g, window), window, attrs["group"])
 
 
 define("ConvTranspose", _transposed_input, _transposed_weight, _bias)
@@ -66,7 +62,7 @@ def _unravel(count: int, sizes: list[Value]) -> list[Value]:
 
 
 def _col2im(g: Value, y: Value, x: Value, image: Value, block: Value, **attrs: Any) -> Value:
-    """Gathers what each entry was added to. The table is a formula, since `block` may come at run time."""
+    """This is im2col. The indices are computed in the graph, since `block` may be known only at run time."""
     rank = y.ndim - 2
     strides, dilations = (attrs.get(name) or (1,) * rank for name in ("strides", "dilations"))
     pads = attrs.get("pads") or (0,) * 2 * rank

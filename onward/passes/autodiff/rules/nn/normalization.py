@@ -15,9 +15,7 @@ from onward.ir.ops.normalization import (
     per_channel,
     values_per_channel,
 )
-from onward.passes.autodiff.registry import composite, joint
-
-Cotangents = Sequence[Value | None]
+from onward.passes.autodiff.registry import Cotangents, composite, joint
 
 
 def _total(*terms: Value | None) -> Value | None:

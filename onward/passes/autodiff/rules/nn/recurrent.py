@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. Each direction becomes one forward op, whose whole gradient is one backward sweep."""
+"""RNN, GRU and LSTM. Each direction becomes one forward op, whose gradient is one backward op."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from onward.ir import Node, TensorType, Value, emit, full, op
 from onward.ir.control import stack
 from onward.ir.ops.recurrent import BACKWARD, FORWARD, GATES, cells_of, recurrent_forward
 from onward.ir.types import INT64
-from onward.passes.autodiff.registry import composite, joint
+from onward.passes.autodiff.registry import Cotangents, composite, joint
 
 _OPERANDS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 
@@ -74,9 +74,7 @@ def _reversed(sequence: Value, lengths: Value | None) -> Value:
 
 
 @joint(FORWARD)
-def _backward_sweep(
-    node: Node, incoming: Sequence[Value | None], wanted: Sequence[bool]
-) -> list[Value | None]:
+def _backward_sweep(node: Node, incoming: Cotangents, wanted: Sequence[bool]) -> Cotangents:
     x, w, r, _, lengths, *_ = node.inputs
     results = 1 + node.attrs["cell"].states
     cotangents = [

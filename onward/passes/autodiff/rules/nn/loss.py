@@ -10,7 +10,7 @@ def _negative_log_likelihood(node: Node, x: Value, target: Value, weight: Value 
         target = target.masked(counted)
     losses = -op.GatherElements(x, target.unsqueeze(1), axis=1).squeeze(1)
     weights = None if weight is None else weight.take(target)
-    if counted is not None:  # selected, since an ignored row may hold -inf
+    if counted is not None:  # Where and not a multiplication, since an ignored row may hold -inf
         losses = op.Where(counted, losses, 0)
         weights = counted.astype(x.dtype) if weights is None else op.Where(counted, weights, 0)
     if weights is not None:

@@ -1,10 +1,10 @@
-"""Activations. At a kink each takes the side that PyTorch takes."""
+"""Activations. Where one has no derivative, as ReLU at 0, its gradient is PyTorch's."""
 
 import math
 
 from onward.ir import Value, op
+from onward.passes.autodiff.masking import comes_from, gated
 from onward.passes.autodiff.registry import define
-from onward.passes.autodiff.rules.gating import gated, looking_back
 
 _GELU_CUBIC = 0.044715
 _GELU_SCALE = math.sqrt(2 / math.pi)
@@ -31,7 +31,7 @@ def _mish(g: Value, y: Value, x: Value) -> Value:
 
 def _softmax(g: Value, y: Value, x: Value, axis: int) -> Value:
     # A fully masked row is NaN, and exporters follow such a Softmax with a Where that drops it.
-    if looking_back(g, {"Add", "Cast", "Identity"}, lambda node: node.op == "Where"):
+    if comes_from(g, {"Add", "Cast", "Identity"}, lambda node: node.op == "Where"):
         y = op.Where(op.IsNaN(y), 0, y)
     return y * (g - (g * y).sum(axis, keepdims=True))
 

@@ -1,4 +1,4 @@
-"""The ops into which ONNX Runtime's optimizers fuse standard ones, expanded again."""
+"""ONNX Runtime's fused contrib ops, expanded into standard ones again."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Ops and meanings that opsets after the IR's have added, where a function body is lacking or falls short."""
+"""What newer opsets than the IR's have added, where the standard gives no usable function body."""
 
 import math
 
@@ -12,7 +12,7 @@ from onward.ir.value import Value
 
 @importer("CumProd")
 def _running_product(source: SourceNode) -> Value:
-    """By doubling, which needs no division and so is right at zeros, as is its gradient."""
+    """A parallel prefix product. It needs no division, so it and its gradient are right at zeros."""
     x = source.operand(0)
 
     def shifted(value: Value, axis: int, by: int) -> Value:
@@ -45,7 +45,7 @@ def _expm1(source: SourceNode) -> Value:
 
 
 def _correction(lost: Value) -> Value:
-    """What rounding near 1 took from a value. The gradient does not need it."""
+    """The digits that rounding near 1 has lost. The gradient does not need it."""
     return stop_gradient(op.Where(op.IsNaN(lost), 0, lost))
 
 

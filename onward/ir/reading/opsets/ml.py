@@ -10,6 +10,7 @@ import numpy as np
 
 from onward.errors import ShapeError, UnsupportedError
 from onward.ir.builder import emit, op
+from onward.ir.ops.normalization import nonzero
 from onward.ir.reading.reader import SourceNode, importer
 from onward.ir.types import FLOAT32, INT64, TensorType
 from onward.ir.value import Value, constant, full
@@ -100,10 +101,8 @@ def _normalizer(source: SourceNode) -> Value:
     if norm == "L1" and (sigmoid := x.made_by("Sigmoid")):
         return op.Softmax(-op.Softplus(-sigmoid.operands[0]), axis=-1)
     if norm == "L2":
-        squares = (x * x).sum(-1, keepdims=True)
-        return x / op.Sqrt(squares + squares.equal(0).astype(FLOAT32))
-    size = x.max(-1, keepdims=True) if norm == "MAX" else abs(x).sum(-1, keepdims=True)
-    return x / (size + size.equal(0).astype(FLOAT32))
+        return x / op.Sqrt(nonzero((x * x).sum(-1, keepdims=True)))
+    return x / nonzero(x.max(-1, keepdims=True) if norm == "MAX" else abs(x).sum(-1, keepdims=True))
 
 
 @importer(_ML + "Imputer")

@@ -1,4 +1,4 @@
-"""Ops that read an image at computed places. Each is a gather and a weighted sum, so it needs no rule."""
+"""Ops that sample an image at coordinates. Each is a gather and a weighted sum, so it needs no rule."""
 
 import math
 from collections.abc import Sequence
@@ -98,7 +98,7 @@ def _deform_conv(
     y, group, fields = node.outputs[0], node.attrs["group"], node.attrs["offset_group"]
     window = conv_window(node.attrs, x, w, y)
     batch, channels = x.shape[:2]
-    # The channels that share a field of offsets count as one image.
+    # The channels of one offset group count as one image.
     images, places = batch * fields, window.taps * window.positions
     offsets = offset.reshape((images, window.taps, window.rank, window.positions))
     taps = np.indices(window.kernel).reshape(window.rank, -1, 1)

@@ -4,7 +4,7 @@ import torch
 
 from onward import ir, passes
 from onward.backends import STANDARD
-from onward.backends.portable import few_rows
+from onward.backends.portable import small_batch
 from tests.graphs import graph_of, random_arrays, run
 
 
@@ -30,7 +30,7 @@ def assert_matches_pytorch(x, w, pads, strides, dilations, group):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_any_window_matches_pytorch(seed, monkeypatch):
-    monkeypatch.setattr(few_rows, "_FEWEST_RUNS", 0)
+    monkeypatch.setattr(small_batch, "_MIN_RUNS", 0)
     draw = np.random.default_rng(seed).integers
     rank = seed % 3 + 1
     group, channels, filters = [(1, 3, 4), (3, 1, 3), (2, 2, 6), (2, 1, 4)][seed % 4]

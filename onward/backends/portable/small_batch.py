@@ -1,30 +1,30 @@
-"""Convolutions of a few large images, where a gather with the batch last would copy single elements."""
+"""Convolutions of a few large images, where im2col with the batch last would copy single elements."""
 
 from onward.backends.portable.im2col import pick
 from onward.ir import Value, Window, op
+from onward.ir.ops.indexing import flipped
 from onward.ir.types import FLOAT32
 
-_MOST_ROWS = 8
-# With this many products for each run that is gathered, the gather hardly counts.
-_PRODUCTS_A_RUN = 512
+_MAX_ROWS = 8
+# A run is what im2col copies in one piece. From this many multiplications for each, its cost is negligible.
+_MULTIPLIES_PER_RUN = 512
 # Fewer runs take some tens of microseconds, which is not worth a change of layout between layers.
-_FEWEST_RUNS = 1 << 13
+_MIN_RUNS = 1 << 13
 
 
 def suits(window: Window, group: int, w: Value, batch: int) -> bool:
     runs = group * w.shape[1] * window.taps * window.positions
-    gathers_count = batch * w.shape[0] // group < _PRODUCTS_A_RUN and runs >= _FEWEST_RUNS
-    return 0 < batch <= _MOST_ROWS and w.dtype == FLOAT32 and window.rank <= 3 and gathers_count
+    gather_is_costly = batch * w.shape[0] // group < _MULTIPLIES_PER_RUN and runs >= _MIN_RUNS
+    return 0 < batch <= _MAX_ROWS and w.dtype == FLOAT32 and window.rank <= 3 and gather_is_costly
 
 
 def input_gradient(g: Value, w: Value, window: Window, group: int) -> Value | None:
-    """By the runtime's own kernels. None for a window that they cannot express."""
+    """Uses ONNX Runtime's Conv or ConvTranspose. Returns None for a window that they cannot express."""
     reach = [(size - 1) * dilation for size, dilation in zip(window.kernel, window.dilations, strict=True)]
-    # How far the last window ends beyond the input, or before its end if negative.
-    beyond = [window.span(axis) - window.before[axis] - window.input[axis] for axis in range(window.rank)]
+    beyond = [window.overhang(axis) for axis in range(window.rank)]
     pads = [far - pad for far, pad in zip(reach * 2, (*window.before, *beyond), strict=True)]
     if set(window.strides) == {1} and min(pads) >= 0:
-        return op.Conv(g, _turned(w, group), pads=pads, dilations=window.dilations, group=group)
+        return op.Conv(g, _flipped_kernel(w, group), pads=pads, dilations=window.dilations, group=group)
     if min(window.before) < 0 or any(-end >= step for end, step in zip(beyond, window.strides, strict=True)):
         return None
     return op.ConvTranspose(
@@ -38,16 +38,15 @@ def input_gradient(g: Value, w: Value, window: Window, group: int) -> Value | No
     )
 
 
-def _turned(w: Value, group: int) -> Value:
+def _flipped_kernel(w: Value, group: int) -> Value:
     """The kernel mirrored, with filters and channels swapped."""
     filters, channels, *kernel = w.shape
     flat = w.reshape((group, filters // group, channels, -1))
-    mirrored = flat.slice(3, -1, -flat.shape[3] - 1, -1)
-    return mirrored.transpose((0, 2, 1, 3)).reshape((group * channels, filters // group, *kernel))
+    return flipped(flat, 3).transpose((0, 2, 1, 3)).reshape((group * channels, filters // group, *kernel))
 
 
 def weight_gradient(g: Value, x: Value, window: Window, group: int) -> Value | None:
-    """With the channels last, so that a gather copies runs of them. Only for one group, or one a channel."""
+    """im2col with the channels last. Returns None unless there is one group, or the layer is depthwise."""
     (batch, filters), channels = g.shape[:2], x.shape[1]
     if group > 1 and not group == channels == filters:
         return None

@@ -1,7 +1,7 @@
 """Resize. It is linear and separable, so its gradient applies one transposed matrix along each axis.
 
-The matrices are measured, not derived: the same op resizes a probe. They then agree with the runtime on every
-mode, and on every coordinate that rounds one way or the other.
+The matrices are not derived from the standard, but measured by running the same op on a test input, the
+*probe*. So they agree with ONNX Runtime in every mode, and in how each coordinate is rounded.
 """
 
 import math
@@ -15,10 +15,10 @@ from onward.ir import Array, TensorType, Value, array_of, constant, emit, op
 from onward.ir.types import FLOAT32
 from onward.passes.autodiff.registry import define
 
-# Products over blocks of an axis beat gathers until the blocks, which are nodes and so few, grow long.
+# Matmuls over blocks of an axis beat gathers until the blocks grow long. Each block adds nodes, so few exist.
 _BLOCK = 32
-_MOST_BLOCKS = 16
-_LONGEST_PRODUCT = 2048
+_MAX_BLOCKS = 16
+_MAX_MATMUL_LENGTH = 2048
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class _Resize:
         """[count, input length] -> [count, output length]: each row, resized as `axis` is."""
         count, length = rows.shape
         place = self.axes.index(axis)
-        # Under a common scale the other axes have a say. Otherwise a spare axis stands in for them. It grows
-        # whenever the shape changes at all, since the runtime merely copies where it does not.
+        # If the aspect ratio is kept, the other axes affect the scale. Else one dummy axis replaces them.
+        # It is resized whenever the real shape changes, since the runtime only copies if no size changes.
         tied = self.sizes is not None and self.attrs["keep_aspect_ratio_policy"] != "stretch"
         others = [other for other in self.axes if other != axis] if tied else []
         spare = [1 if self.x.shape == self.y.shape else 2]
@@ -67,7 +67,7 @@ class _Resize:
         return resized.reshape((count, math.prod(after), result.shape[-1])).take(0, axis=1)
 
     def keeps(self, axis: int) -> bool:
-        """Whether `axis` is sure to pass unchanged, which spares its probe."""
+        """Whether `axis` is sure to pass unchanged, so that it needs no probe."""
         if self.x.shape[axis] != self.y.shape[axis]:
             return False
         if self.crops or self.attrs["keep_aspect_ratio_policy"] != "stretch":
@@ -79,7 +79,8 @@ class _Resize:
     def taps(self, axis: int) -> tuple[Array, Array, Array]:
         """The input, the output and the weight of each entry of a static matrix, in linear time.
 
-        No output reads two inputs a `period` apart, so one comb measures many inputs, and a ramp tells which.
+        No output reads two inputs that lie `period` apart. So one probe row with a 1 at every `period`-th
+        place measures many inputs at once, and a row of 0, 1, 2, ... shows which of them an output read.
         """
         length, resized = self.x.shape[axis], self.y.shape[axis]
         period = min(length, 8 * math.ceil(length / resized if self.attrs["antialias"] else 1) + 4)
@@ -92,7 +93,7 @@ class _Resize:
         return inputs[read], np.nonzero(read)[1], weights[read]
 
 
-def _times(matrix: Value, g: Value, axis: int) -> Value:
+def _apply_along(matrix: Value, g: Value, axis: int) -> Value:
     """Applies `matrix` along an axis of `g`."""
     outer, inner = math.prod(g.shape[:axis]), math.prod(g.shape[axis + 1 :])
     matrix = matrix.astype(g.dtype)
@@ -110,7 +111,7 @@ def _pull_back(g: Value, axis: int, length: int, inputs: Array, outputs: Array, 
     repeating = resized == repeats * length == len(inputs) and (inputs == outputs // repeats).all()
     if repeating and (weights == 1).all() and (repeats == 1 or math.prod(inner) > 1):
         return g if repeats == 1 else g.reshape((*outer, length, repeats, *inner)).sum(axis + 1)
-    form = _multiply_by_blocks if length <= _LONGEST_PRODUCT else _gather_readers
+    form = _multiply_by_blocks if length <= _MAX_MATMUL_LENGTH else _gather_readers
     return form(g, axis, length, inputs, outputs, weights)
 
 
@@ -118,7 +119,7 @@ def _multiply_by_blocks(
     g: Value, axis: int, length: int, inputs: Array, outputs: Array, weights: Array
 ) -> Value:
     """The matrix is a narrow band, so a block of inputs needs only a short run of outputs."""
-    size = length if length <= 2 * _BLOCK else max(_BLOCK, math.ceil(length / _MOST_BLOCKS))
+    size = length if length <= 2 * _BLOCK else max(_BLOCK, math.ceil(length / _MAX_BLOCKS))
     parts = []
     for start in range(0, length, size):
         own = inputs // size == start // size
@@ -126,7 +127,7 @@ def _multiply_by_blocks(
         matrix = np.zeros((min(size, length - start), last + 1 - first), np.float32)
         matrix[inputs[own] - start, outputs[own] - first] = weights[own]
         run = g if matrix.shape[1] == g.shape[axis] else g.slice(axis, first, last + 1)
-        parts.append(_times(constant(matrix), run, axis))
+        parts.append(_apply_along(constant(matrix), run, axis))
     return op.Concat(*parts, axis=axis) if len(parts) > 1 else parts[0]
 
 
@@ -141,17 +142,10 @@ def _gather_readers(g: Value, axis: int, length: int, inputs: Array, outputs: Ar
     return (g.take(readers, axis) * band.reshape(band.shape + (1,) * (g.ndim - 1 - axis))).sum(axis)
 
 
-def _resize(
-    g: Value,
-    y: Value,
-    x: Value,
-    roi: Value | None = None,
-    scales: Value | None = None,
-    sizes: Value | None = None,
-    **attrs: Any,
-) -> Value | None:
+def _resize(g: Value, y: Value, x: Value, *operands: Value | None, **attrs: Any) -> Value | None:
     if not g.size:
         return None
+    roi, scales, sizes = (*operands, None, None, None)[:3]
     resize = _Resize(x, y, roi, scales, sizes, attrs)
     if resize.crops and attrs["antialias"] and x.ndim == 4 and x.shape[1] != y.shape[1]:
         # ONNX Runtime's kernel for this layout does not crop as its kernel for the probe does.
@@ -163,12 +157,12 @@ def _resize(
         if static:
             g = _pull_back(g, axis, x.shape[axis], *resize.taps(axis))
         else:
-            g = _times(resize.probe(axis, constant(np.eye(x.shape[axis]), FLOAT32)), g, axis)
+            g = _apply_along(resize.probe(axis, constant(np.eye(x.shape[axis]), FLOAT32)), g, axis)
     return g
 
 
 def _placement(g: Value, y: Value, *_: Value | None, mode: str, **attrs: Any) -> None:
-    """Moving the samples a little changes no nearest pixel."""
+    """The gradient of `roi` and `scales`. It is zero in nearest mode: a small change picks the same pixel."""
     if mode != "nearest":
         raise UnsupportedError(f"a {mode} Resize has no gradient for its roi or scales; leave them fixed")
 

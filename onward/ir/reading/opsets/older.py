@@ -1,4 +1,4 @@
-"""Ops that older opsets spell in another way than the IR's."""
+"""Ops that older opsets define differently from the IR's."""
 
 import math
 from collections.abc import Sequence

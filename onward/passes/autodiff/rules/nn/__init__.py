@@ -1,0 +1,13 @@
+"""The rules of the ops that make up a neural network's layers."""
+
+from onward.passes.autodiff.rules.nn import (  # noqa: F401
+    activation,
+    attention,
+    convolution,
+    loss,
+    normalization,
+    pooling,
+    recurrent,
+    resize,
+    sampling,
+)
