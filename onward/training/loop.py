@@ -69,6 +69,8 @@ class Loop:
                 stack.enter_context(self._stop.listening())
                 self._save_due = time.monotonic() + self._plan.checkpoint_every
             self._take_snapshot()
+            if self._best:  # a weight that was frozen until now had its present value in the best epoch too
+                self._best = self._snapshot_weights() | self._best
             while len(self._progress.history) < self._plan.epochs and not self._out_of_patience():
                 try:
                     self._epoch(verdict)
@@ -137,7 +139,7 @@ class Loop:
         progress.kept_epoch = metrics["epoch"] if improved else progress.kept_epoch
         self._take_snapshot()
         if improved:
-            self._best = {name: array for name, array in self._snapshot.items() if name.startswith(MODEL)}
+            self._best = self._snapshot_weights()
         is_kept = improved or not self._plan.keep_best
         if self._run and is_kept:
             self._run.report.keep(metrics["epoch"], confusion.cells(self._world))
@@ -191,6 +193,9 @@ class Loop:
         self._snapshot, self._snapshot_progress = capture(self._stepper), replace(self._progress)
         self._snapshot_due = time.monotonic() + _SNAPSHOT_SECONDS
         self._train.drop_held()
+
+    def _snapshot_weights(self) -> Arrays:
+        return {name: array for name, array in self._snapshot.items() if name.startswith(MODEL)}
 
     def _save(self) -> None:
         if self._run:

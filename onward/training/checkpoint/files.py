@@ -6,18 +6,21 @@ import os
 import re
 import shutil
 import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
 from onward.errors import OnwardError, OnwardWarning
-from onward.training.checkpoint.snapshot import Arrays
+from onward.ir import Array
 
-FORMAT_VERSION = 1
+# Version 1 stored every frozen weight, and had no `sources`.
+FORMAT_VERSION = 2
 _MANIFEST = "checkpoint.json"
 _PARTIAL = ".partial"
 _PART_NAME = re.compile(r"[a-z0-9]+")
@@ -29,7 +32,26 @@ class Checkpoint:
     """`facts` is JSON. Each of `parts` becomes a safetensors file."""
 
     facts: dict[str, Any]
-    parts: dict[str, Arrays]
+    parts: Mapping[str, Mapping[str, Array]]
+
+
+class _TensorFile(Mapping[str, Array]):
+    """Reads a tensor when it is asked for, so that a large file need not be in memory at once."""
+
+    def __init__(self, path: Path) -> None:
+        self._file: Any = safe_open(path, "numpy")
+        self._names = dict.fromkeys(self._file.keys())  # type: ignore[no-untyped-call]
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._names:
+            raise KeyError(name)
+        return np.asarray(self._file.get_tensor(name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 class Checkpoints:
@@ -99,7 +121,7 @@ class Checkpoints:
 def _write(checkpoint: Checkpoint, folder: Path) -> None:
     paths = {part: folder / f"{part}.safetensors" for part in checkpoint.parts}
     for part, path in paths.items():
-        save_file(checkpoint.parts[part], path)
+        save_file(dict(checkpoint.parts[part]), path)
         _sync(path)
     files = {part: _file_digest(path) for part, path in paths.items()}
     fields = {"version": FORMAT_VERSION, **checkpoint.facts, "files": files}
@@ -128,7 +150,7 @@ def _read(folder: Path) -> Checkpoint:
         path = folder / f"{part}.safetensors"
         if not _PART_NAME.fullmatch(part) or _file_digest(path) != digest:
             raise ValueError(f"{path.name} has changed")
-        parts[part] = load_file(path)
+        parts[part] = _TensorFile(path)
     del fields["version"]
     return Checkpoint(fields, parts)
 

@@ -3,7 +3,7 @@
 import time
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,13 @@ from onward.frontend.nn.module import state_names
 from onward.frontend.state import Buffer
 from onward.frontend.trace import NeedsDataError
 from onward.frontend.weights import save_weights
+from onward.ir import Array
 from onward.ir.types import FLOATS
 from onward.runtime import World
 from onward.training.checkpoint.files import Checkpoint
 from onward.training.checkpoint.run_folder import WEIGHTS_FILE, RunFolder
-from onward.training.checkpoint.snapshot import MODEL, TRAINER, Arrays, capture, restore
+from onward.training.checkpoint.snapshot import MODEL, TRAINER, Arrays, restore, stored_state
+from onward.training.checkpoint.sources import Sources, is_left_out
 from onward.training.feeds import Feed, short_digest
 from onward.training.progress import Progress
 from onward.training.report import Report
@@ -26,7 +28,7 @@ from onward.training.step.state import RESIDUAL
 from onward.training.step.stepper import Stepper
 
 _STATE, _BEST = "state", "best"
-_OLD_GUESSES = (
+_OLD_READER_HINT = (
     " An earlier Onward began it, and may have read dates or codes otherwise. To read them so in Python, "
     "give `load_dataset` the `DataInfo` that the run's model.onnx stores under 'onward.data', as `like=`."
 )
@@ -47,17 +49,17 @@ class Run:
     ) -> None:
         """`settings` may change when the run is resumed; what `_identity` lists may not.
 
-        `notes` is JSON that the caller will want from the checkpoint before it resumes.
+        `notes` is JSON that the caller can read back from the checkpoint before it resumes.
         """
         self.folder, self.report = folder, report
         self.exported_at = time.monotonic()
         self._stepper, self._world, self._metadata = stepper, stepper.world, metadata
-        self._identity = _identity(stepper, feed)
+        self._identity, self._sources = _identity(stepper, feed), Sources(stepper.model)
         self._settings, self._notes = dict(settings), dict(notes)
 
     def open(self, *, resume: bool) -> tuple[Progress, Arrays] | None:
         """Restores the trainer, and returns the progress and the best weights, if there is a checkpoint."""
-        parts: dict[str, Arrays] = {}
+        files: dict[str, Mapping[str, Array]] = {}  # stays empty on the other ranks
 
         def read() -> dict[str, Any] | None:
             self.folder.claim(resume=resume)
@@ -66,43 +68,55 @@ class Run:
                 return None
             _require_adapters(self._stepper, checkpoint.parts[_STATE])
             self._compare(checkpoint.facts)
-            self.folder.reset_metrics(checkpoint.facts["progress"]["history"])
-            self.report.restore(checkpoint.parts[_STATE])
-            self.report.write(Progress.from_json(checkpoint.facts["progress"]))
-            parts.update(checkpoint.parts)
+            files.update(checkpoint.parts)
             return checkpoint.facts
+
+        def rewrite_results() -> None:
+            self.folder.reset_metrics(progress.history)
+            self.report.restore(files[_STATE])
+            self.report.write(progress)
 
         facts = self._world.on_rank_zero(read)
         if facts is None:
             return None
-        parts = _broadcast(parts, self._world)
-        progress, state = Progress.from_json(facts["progress"]), parts[_STATE]
+        mismatches = self._world.share(self._sources.mismatch(facts.get("sources", [])))
+        if mismatch := next(filter(None, mismatches), None):
+            raise OnwardError(f"The run in {self.folder.path} cannot be resumed: {mismatch}")
+        progress = Progress.from_json(facts["progress"])
+        self._world.on_rank_zero(rewrite_results)
+        parts = self._receive(files, facts["world_size"])
         if facts["world_size"] == self._world.world_size:
-            state |= parts.get(f"rank{self._world.global_rank}", {})
+            state = parts[_STATE] | parts.get(f"rank{self._world.global_rank}", {})
         else:
             state = _joined(parts, facts["world_size"], self._world.world_size)
         restore(self._stepper, state, progress.updates)
         return progress, parts.get(_BEST, {})
 
-    def save(self, state: Arrays, progress: Progress, best: Arrays) -> None:
-        facts = {
-            "identity": self._identity,
-            "settings": self._settings,
-            "world_size": self._world.world_size,
-            "progress": progress.to_json(),
-            "notes": self._notes,
-        }
-        others = _gather_differences(state, self._world)
+    def save(self, snapshot: Arrays, progress: Progress, best: Arrays) -> None:
+        """`snapshot` has the state that a step changes. Frozen state is written from where it is held."""
+        others = _gather_differences(snapshot, self._world)
 
         def write() -> None:
-            whole = state | capture(self._stepper, frozen=True) | self.report.stored
-            parts = {_STATE: whole, _BEST: best, **others}
+            facts = {
+                "identity": self._identity,
+                "settings": self._settings,
+                "world_size": self._world.world_size,
+                "progress": progress.to_json(),
+                "notes": self._notes,
+                "sources": self._sources.describe(),
+            }
+            frozen = {
+                name: np.asarray(state.elements(), state.dtype, order="C")
+                for name, state in stored_state(self._stepper.state).items()
+                if state.frozen and not is_left_out(state)
+            }
+            parts = {_STATE: snapshot | frozen | self.report.stored, _BEST: best, **others}
             self.folder.checkpoints.save(Checkpoint(facts, {k: part for k, part in parts.items() if part}))
 
         self._world.on_rank_zero(write)
 
     def log(self, progress: Progress) -> None:
-        """After an epoch."""
+        """Writes the metrics of the epoch that has just ended, and the report."""
 
         def write() -> None:
             self.folder.append_metrics(progress.history[-1])
@@ -119,22 +133,35 @@ class Run:
                 message = f"A `forward` that looks at its data has no graph. The run has only {WEIGHTS_FILE}."
                 warnings.warn(message, OnwardWarning, stacklevel=2)
 
-        self._stepper.flush()  # the ranks' models become one
+        self._stepper.flush()  # afterwards all ranks hold the same model
         self._world.on_rank_zero(write)
         self.exported_at = time.monotonic()
 
+    def _receive(self, files: Mapping[str, Mapping[str, Array]], saved_ranks: int) -> dict[str, Arrays]:
+        """The tensors that this rank needs. Frozen state is assigned as it comes, to keep no second copy."""
+        frozen = {name: state for name, state in stored_state(self._stepper.state).items() if state.frozen}
+        own = (_STATE, _BEST, f"rank{self._world.global_rank}")
+        parts: dict[str, Arrays] = {}
+        for part, name, array in _broadcast(files, self._world):
+            if name in frozen and part != _BEST:
+                if part == _STATE:  # all ranks get rank 0's, since no later step would align them
+                    frozen[name].assign(array)
+            elif part in own or saved_ranks != self._world.world_size:
+                parts.setdefault(part, {})[name] = array
+        return parts
+
     def _compare(self, facts: Mapping[str, Any]) -> None:
         if changes := _changes(facts["identity"], self._identity):
-            read_otherwise = "notes" not in facts and facts["identity"]["data"] != self._identity["data"]
+            read_differently = "notes" not in facts and facts["identity"]["data"] != self._identity["data"]
             raise OnwardError(
                 f"{self.folder.path} holds another run: {changes}. Resume it as it was started, or choose "
-                f"another folder.{_OLD_GUESSES if read_otherwise else ''}"
+                f"another folder.{_OLD_READER_HINT if read_differently else ''}"
             )
         if changes := _changes(facts["settings"], self._settings):
             warnings.warn(f"The run goes on with other settings: {changes}.", OnwardWarning, stacklevel=2)
 
 
-def _require_adapters(stepper: Stepper, stored: Arrays) -> None:
+def _require_adapters(stepper: Stepper, stored: Mapping[str, Array]) -> None:
     """An earlier release gave LoRA adapters to fixed filters too."""
     for state, name in state_names(stepper.model).items():
         if isinstance(state, Buffer) and f"{MODEL}{name}.lora_A" in stored:
@@ -164,10 +191,11 @@ def _identity(stepper: Stepper, feed: Feed) -> dict[str, Any]:
 
 
 def _gather_differences(state: Arrays, world: World) -> dict[str, Arrays]:
-    """On rank 0, what each other rank holds of its own, such as residuals and running statistics."""
+    """On rank 0, the state in which each other rank differs, such as residuals and running statistics."""
     if world.world_size == 1:
         return {}
-    first, *others = world.share({name: zlib.crc32(array.tobytes()) for name, array in state.items()})
+    checksums = {name: zlib.crc32(array.reshape(-1).view(np.uint8).data) for name, array in state.items()}
+    first, *others = world.share(checksums)
     parts: dict[str, Arrays] = {f"rank{rank}": {} for rank in range(1, world.world_size)}
     for name in first:
         if all(name in sums for sums in others) and any(sums[name] != first[name] for sums in others):
@@ -184,23 +212,17 @@ def _joined(parts: dict[str, Arrays], saved_ranks: int, ranks: int) -> Arrays:
     joined = dict(first)
     for name, array in first.items():
         if array.dtype in FLOATS and any(name in other for other in others):
-            joined[name] = np.mean([array, *(other[name] for other in others)], 0, np.float64).astype(
-                array.dtype
-            )
+            mean = np.mean([array, *(other[name] for other in others)], 0, np.float64)
+            joined[name] = mean.astype(array.dtype)
         if name.startswith(TRAINER + RESIDUAL):
             joined[name] = joined[name] * (saved_ranks / ranks)
     return joined
 
 
-def _broadcast(parts: dict[str, Arrays], world: World) -> dict[str, Arrays]:
-    """The ranks need not share a file system."""
-    if world.world_size == 1:
-        return parts
-    types = {part: {k: (a.dtype.name, a.shape) for k, a in arrays.items()} for part, arrays in parts.items()}
-    return {
-        part: {
-            name: world.broadcast(parts[part][name] if parts else np.empty(shape, dtype))
-            for name, (dtype, shape) in layout.items()
-        }
-        for part, layout in world.share(types)[0].items()
-    }
+def _broadcast(files: Mapping[str, Mapping[str, Array]], world: World) -> Iterator[tuple[str, str, Array]]:
+    """Each part, name and tensor of rank 0's files, one at a time. The ranks need not share a file system."""
+    for part, names in world.share({part: list(file) for part, file in files.items()})[0].items():
+        for name in names:
+            array = files[part][name] if files else np.empty(0)
+            shape, dtype = world.share([array.shape, array.dtype.name])[0]
+            yield part, name, world.broadcast(array if files else np.empty(shape, dtype))

@@ -26,9 +26,9 @@ def stored_state(state: TrainingState) -> dict[str, State]:
     return stored | {TRAINER + name: other for other, name in state.names().items() if other not in seen}
 
 
-def capture(stepper: Stepper, *, frozen: bool = False) -> Arrays:
-    """The state that a step changes, or with `frozen` the rest."""
-    return {name: s.numpy() for name, s in stored_state(stepper.state).items() if s.frozen == frozen}
+def capture(stepper: Stepper) -> Arrays:
+    """A copy of the state that a step changes."""
+    return {name: state.numpy() for name, state in stored_state(stepper.state).items() if not state.frozen}
 
 
 def restore(stepper: Stepper, arrays: Mapping[str, Array], updates: int) -> None:
@@ -36,16 +36,15 @@ def restore(stepper: Stepper, arrays: Mapping[str, Array], updates: int) -> None
     state = stepper.state
     _add_slots(state, arrays)
     for name, held in stored_state(state).items():
-        if name not in arrays:
-            if name.startswith(OPTIMIZER):
-                held.variable.write(0)
-        elif not held.frozen or not np.array_equal(held.numpy(), arrays[name]):
+        if name in arrays:
             held.assign(arrays[name])
+        elif name.startswith(OPTIMIZER):
+            held.variable.write(0)
     stepper.rewind(updates)
 
 
 def _add_slots(state: TrainingState, arrays: Mapping[str, Array]) -> None:
-    """An optimizer makes its slots in the first trace, and there takes those that it finds."""
+    """An optimizer makes its slots when it is first traced, unless they exist already."""
     parameters = dict(state.model.named_parameters())
     for name, array in arrays.items():
         if name.startswith(OPTIMIZER):
@@ -60,7 +59,7 @@ def _add_slots(state: TrainingState, arrays: Mapping[str, Array]) -> None:
 def first_non_finite(stepper: Stepper, earlier: Mapping[str, Array]) -> str | None:
     """The name of a piece of state that is no longer finite. A mask may have held infinities all along."""
     for name, state in stored_state(stepper.state).items():
-        if not state.frozen and not _is_finite(state.numpy()) and _is_finite(earlier.get(name, np.zeros(0))):
+        if not (state.frozen or _is_finite(state.elements())) and _is_finite(earlier.get(name, np.zeros(0))):
             return name
     return None
 

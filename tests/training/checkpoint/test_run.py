@@ -6,6 +6,7 @@ import shutil
 import signal
 
 import pytest
+from safetensors.numpy import load_file
 
 import onward
 from onward import optim
@@ -58,8 +59,8 @@ def test_the_stored_format(out):
     folder = out / "checkpoint" / "000002"
     assert sorted(path.name for path in folder.iterdir()) == ["checkpoint.json", "state.safetensors"]
     manifest = json.loads((folder / "checkpoint.json").read_text())
-    assert (manifest["version"], manifest["progress"]["updates"]) == (1, 10)
-    names = checkpoint.load_file(folder / "state.safetensors").keys()
+    assert (manifest["version"], manifest["progress"]["updates"]) == (2, 10)
+    names = load_file(folder / "state.safetensors").keys()
     assert {"model/0.weight", "optimizer/mean/0.weight", "trainer/seed", "trainer/updates"} <= names
     assert list(logged(out)[0]) == [
         "epoch",
@@ -107,7 +108,7 @@ def test_a_signal_saves_after_the_update_and_exits(tmp_path, number, raised):
 
 
 @pytest.mark.parametrize("name", ["checkpoint.json", "state.safetensors"])
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(unbroken, out, name):
+def test_a_corrupt_checkpoint_falls_back_to_the_one_before(unbroken, out, name):
     path = out / "checkpoint/000002" / name
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.warns(onward.OnwardWarning, match=r"000002 is damaged.*Resuming from .*000001"):
@@ -141,8 +142,8 @@ def test_with_no_intact_checkpoint_nothing_is_overwritten(out):
 
 
 def test_a_newer_format_is_refused(out):
-    (out / "checkpoint/000002/checkpoint.json").write_text('{"version": 2}')
-    with pytest.raises(onward.OnwardError, match=r"format 2.*Upgrade"):
+    (out / "checkpoint/000002/checkpoint.json").write_text('{"version": 3}')
+    with pytest.raises(onward.OnwardError, match=r"format 3.*Upgrade"):
         fit(out, 3, resume=True)
 
 

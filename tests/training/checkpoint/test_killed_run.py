@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and 
 
 
 def run(folder, *flags, ranks=None):
-    return launch(ranks, "-m", "tests.training.killed_run", folder, *flags)
+    return launch(ranks, "-m", "tests.training.checkpoint.killed_run", folder, *flags)
 
 
 def result(folder):
