@@ -12,10 +12,9 @@ from onward import ir, passes
 from onward.backends import PORTABLE
 from onward.backends.cpu import Native
 from onward.backends.cpu.compiler import NativeProgram, find_machine
-from onward.backends.cpu.lowerings import recurrence
+from onward.backends.cpu.lowerings import matmul, recurrence
 from onward.backends.cpu.lowerings.convolution import choice
 from onward.backends.cpu.lowerings.convolution.library import Library
-from onward.backends.cpu.lowerings.matmul import matmul
 from onward.ir import op
 from onward.ir.types import BFLOAT16, FLOAT32
 from onward.runtime import Segment, Variable
@@ -33,7 +32,7 @@ def depthwise(batch, side, channels, size, stride=1):
     return convolution_of(batch, side, channels, channels, size, stride, channels)
 
 
-def product(rows, terms, columns, *batch):
+def matmul_of(rows, terms, columns, *batch):
     return (lambda x, w: x @ w.mT), [(*batch, rows, terms), (*batch, columns, terms)]
 
 
@@ -56,9 +55,9 @@ LAYERS = {
     "depthwise 5x5, 27 channels": depthwise(25, 22, 27, 5),
     "depthwise 5x5, 240 channels": depthwise(16, 14, 240, 5),
     "depthwise 7x7, 96 channels": depthwise(16, 28, 96, 7),
-    "product 64 x 784 x 100": product(64, 784, 100),
-    "product 2048 x 256 x 1024": product(2048, 256, 1024),
-    "64 products 128 x 64 x 128": product(128, 64, 128, 64),
+    "matmul 64 x 784 x 100": matmul_of(64, 784, 100),
+    "matmul 2048 x 256 x 1024": matmul_of(2048, 256, 1024),
+    "64 matmuls 128 x 64 x 128": matmul_of(128, 64, 128, 64),
     "LSTM, batch 64, width 64": lstm(200, 64, 64),
     "LSTM, batch 20, width 650": lstm(35, 20, 650),
     "LSTM, batch 1, width 384": lstm(200, 1, 384),

@@ -2,6 +2,8 @@
 
 from onward.passes.autodiff import gradients
 from onward.passes.cutting import cut
+from onward.passes.distributed import buckets
+from onward.passes.distributed.ordering import describe_collectives, order_collectives
 from onward.passes.dumping import dumped, dumping_passes
 from onward.passes.float32_fallback import fall_back_to_float32
 from onward.passes.frozen import widen_at_use
@@ -11,7 +13,6 @@ from onward.passes.long_sums import split_long_sums
 from onward.passes.lowering import expand_own_ops, lower
 from onward.passes.pipeline import LEAN, MemoryPlan, prepare
 from onward.passes.precision import mix_precision, round_operands, widen_without_kernel
-from onward.passes.rank_order import describe_collectives, order_collectives
 from onward.passes.recompute import drop_marks, recompute
 from onward.passes.schedule import schedule
 from onward.passes.simplify import simplify
@@ -19,6 +20,7 @@ from onward.passes.simplify import simplify
 __all__ = [
     "LEAN",
     "MemoryPlan",
+    "buckets",
     "cut",
     "describe_collectives",
     "drop_marks",

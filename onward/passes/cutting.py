@@ -1,4 +1,4 @@
-"""Cuts a step into segments: where its collectives start, and wherever one would be very long."""
+"""Cuts a step into segments, at each collective and wherever a segment would be very long."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,17 +9,17 @@ from onward.ir.graph import NEXT
 from onward.ir.ops.collectives import SUM, Collective, is_collective
 from onward.ir.schema import RESHAPES
 from onward.ir.types import UNKNOWN
-from onward.passes.rank_order import KEPT
+from onward.passes.distributed.ordering import KEPT
 
 _Goals = dict[str, Value]
-# To open a session, ONNX Runtime searches the graph's inputs and outputs once for each node.
+# Opening a session is quadratic: ONNX Runtime searches the graph's inputs and outputs once for each node.
 MOST_NODES = 10_000
 
 
 def cut(graph: Graph) -> list[Graph | Collective]:
-    """Before: ordered collectives. After: graphs without any, whose inputs are earlier outputs of that name.
+    """Splits a graph with ordered collectives into those collectives and the graphs between them.
 
-    No segment reads state that an earlier one has written.
+    Values pass between segments by name. No segment reads state that an earlier one has written.
     """
     stages: list[Graph | Collective] = []
     for stage in _at_collectives(graph):
@@ -31,14 +31,14 @@ def cut(graph: Graph) -> list[Graph | Collective]:
 
 
 def _in_parts(graph: Graph, prefix: str) -> list[Graph | Collective]:
-    """Runs of nodes in their order. State is written in the first part after which nothing reads it."""
+    """Splits the nodes in order. State is written in the first part after which nothing reads it."""
     count = math.ceil(len(graph.nodes) / MOST_NODES)
     part_of = {node: i * count // len(graph.nodes) for i, node in enumerate(graph.nodes)}
-    ready = {y: part_of[y.node] if y.node and _is_handed_on(y) else count - 1 for y in graph.outputs.values()}
+    ready = {y: part_of[y.node] if y.node and _is_passed_on(y) else count - 1 for y in graph.outputs.values()}
     last_read = dict(ready)
     for node in reversed(graph.nodes):
-        # Whatever is not handed on is made again for each reader, and reads its operands there.
-        remade = [last_read.get(y, 0) for y in node.outputs if not _is_handed_on(y)]
+        # A value that is not passed on is recomputed in each part that reads it, and needs its operands.
+        remade = [last_read.get(y, 0) for y in node.outputs if not _is_passed_on(y)]
         part = max([part_of[node], *remade])
         last_read.update({x: max(part, last_read.get(x, 0)) for x in node.operands})
     goals: list[_Goals] = [{} for _ in range(count)]
@@ -47,7 +47,7 @@ def _in_parts(graph: Graph, prefix: str) -> list[Graph | Collective]:
         goals[max(ready[y], 0 if old is None else last_read.get(old, 0))][name] = y
     cutter = _Cutter(graph, prefix)
     for part, nodes in groupby(graph.nodes, part_of.__getitem__):
-        cutter.add_segment(goals[part], [y for node in nodes for y in node.outputs if _is_handed_on(y)])
+        cutter.add_segment(goals[part], [y for node in nodes for y in node.outputs if _is_passed_on(y)])
     return cutter.stages()
 
 
@@ -73,30 +73,30 @@ def _at_collectives(graph: Graph) -> list[Graph | Collective]:
 
 
 def _send_before_reshaping(node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
-    """A gradient's kernel then writes straight into the bucket; a Reshape would copy it there."""
+    """Lets a gradient's kernel write straight into the bucket. A Reshape would copy it there."""
     if not is_collective(node):
         return None
-    sources = [_unshaped(value) for value in inputs if value is not None]
+    sources = [_before_reshapes(value) for value in inputs if value is not None]
     types = [source.type for source in sources] * (len(node.outputs) // len(sources))
     outputs = emit(node.op, sources, node.attrs, types=types)
     return [new.reshape(old.shape) for new, old in zip(outputs, node.outputs, strict=True)]
 
 
-def _unshaped(value: Value) -> Value:
+def _before_reshapes(value: Value) -> Value:
     node = value.made_by(*RESHAPES)
-    return _unshaped(node.operands[0]) if node and UNKNOWN not in node.operands[0].shape else value
+    return _before_reshapes(node.operands[0]) if node and UNKNOWN not in node.operands[0].shape else value
 
 
-def _is_handed_on(value: Value) -> bool:
-    """Constants and views are cheaper to make again, and a tensor of unknown length has no fixed place."""
-    return not value.static and _unshaped(value) is value and UNKNOWN not in value.shape
+def _is_passed_on(value: Value) -> bool:
+    """Constants and views are cheaper to recompute, and a tensor of unknown length has no fixed buffer."""
+    return not value.static and _before_reshapes(value) is value and UNKNOWN not in value.shape
 
 
 class _Cutter:
     def __init__(self, graph: Graph, prefix: str) -> None:
         self._inputs, self._prefix = graph.inputs, prefix
         self._names = {value: name for name, value in graph.inputs.items()}
-        self._makers: dict[Value, _Goals] = {}  # the outputs of the segment that computes a value
+        self._producers: dict[Value, _Goals] = {}  # the outputs of the segment that computes a value
         self._known = set(self._names)
         self._stages: list[tuple[list[Value], _Goals] | Collective] = []
 
@@ -118,9 +118,9 @@ class _Cutter:
         for value in reads:
             if value not in self._names:
                 self._names[value] = f"{self._prefix}/{len(self._names)}"
-                self._makers[value][self._names[value]] = value
-        made = [value for node in nodes for value in node.outputs if _is_handed_on(value)]
-        self._makers.update({value: outputs for value in made if value not in self._known})
+                self._producers[value][self._names[value]] = value
+        made = [value for node in nodes for value in node.outputs if _is_passed_on(value)]
+        self._producers.update({value: outputs for value in made if value not in self._known})
         self._known.update(made)
         self._stages.append((reads, outputs))
 

@@ -14,7 +14,7 @@ from onward.ir import Graph, Node, Value, emit, placeholder, to_proto
 from onward.ir.ops.kernel import kernel_of
 from onward.ir.schema import schema_of
 
-_MOST_LITERAL_BYTES = 1 << 12  # a larger one is shown as an input
+_MAX_LITERAL_BYTES = 1 << 12  # a larger one is shown as an input
 
 _dump: ContextVar[tuple[Path, Iterator[int]] | None] = ContextVar("dump", default=None)
 
@@ -29,27 +29,29 @@ def dumping_passes(folder: Path | None) -> Iterator[None]:
 
 
 def dumped(name: str, graph: Graph) -> Graph:
-    """`graph` itself. Inside `dumping_passes` it is also written, under the next number and `name`."""
+    """Returns `graph`. Inside `dumping_passes` it is also written to a file, numbered and called `name`."""
     if (dump := _dump.get()) is None:
         return graph
     folder, numbers = dump
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / f"{next(numbers):03}-{name}.onnx").write_bytes(to_proto(_drawn(graph)).SerializeToString())
+        (folder / f"{next(numbers):03}-{name}.onnx").write_bytes(
+            to_proto(_for_viewing(graph)).SerializeToString()
+        )
     except OSError as error:
         raise OnwardError(f"Cannot write into {folder}: {error.strerror}. Name another folder.") from None
     return graph
 
 
-def _drawn(graph: Graph) -> Graph:
+def _for_viewing(graph: Graph) -> Graph:
     inputs = dict(graph.inputs)
     read = [*(x for node in graph.nodes for x in node.operands), *graph.outputs.values()]
     for number, value in enumerate(dict.fromkeys(read)):
-        if value.node is None and value.static and value.nbytes > _MOST_LITERAL_BYTES:
+        if value.node is None and value.static and value.nbytes > _MAX_LITERAL_BYTES:
             inputs[f"constant/{number}"] = value
-    stand_ins = {name: placeholder(value.type) for name, value in inputs.items()}
-    outputs = Graph(inputs, graph.outputs)(*stand_ins.values(), rule=_writable)
-    return Graph(stand_ins, dict(zip(graph.outputs, outputs, strict=True)))
+    placeholders = {name: placeholder(value.type) for name, value in inputs.items()}
+    outputs = Graph(inputs, graph.outputs)(*placeholders.values(), rule=_writable)
+    return Graph(placeholders, dict(zip(graph.outputs, outputs, strict=True)))
 
 
 def _writable(node: Node, inputs: list[Value | None]) -> Sequence[Value]:

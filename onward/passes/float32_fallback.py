@@ -1,4 +1,4 @@
-"""Computing in float32 where ONNX Runtime's CPU provider has no kernel for float64 or bfloat16."""
+"""Computes in float32 where ONNX Runtime's CPU provider has no kernel for float64 or bfloat16."""
 
 from collections.abc import Collection, Hashable, Sequence
 from functools import partial
@@ -11,12 +11,12 @@ from onward.ir.types import BFLOAT16, FLOAT32, FLOAT64, DType
 from onward.passes.precision import computed_in
 
 # ORT itself falls back to float32 for float16.
-_SPARSELY_COVERED = (FLOAT64, BFLOAT16)
+_PARTLY_SUPPORTED = (FLOAT64, BFLOAT16)
 _HAS_KERNEL: dict[Hashable, bool] = {}
 
 
-def fall_back_to_float32(graph: Graph, dtypes: Collection[DType] = _SPARSELY_COVERED) -> Graph:
-    """After: casts surround each standard op that ORT cannot run at one of `dtypes`."""
+def fall_back_to_float32(graph: Graph, dtypes: Collection[DType] = _PARTLY_SUPPORTED) -> Graph:
+    """Puts casts around each standard op that ORT cannot run in one of `dtypes`."""
     if any(x.dtype in dtypes for node in graph.nodes for x in node.operands):
         graph = graph.rewrite(partial(_through_float32, dtypes))
     return graph.map_bodies(partial(fall_back_to_float32, dtypes=dtypes))

@@ -1,7 +1,7 @@
-"""Moves transposes down the graph until they cancel or a matrix product absorbs them.
+"""Moves transposes down the graph until they cancel or a matmul absorbs them.
 
 Lowerings wrap their work in transposes to the layout that suits them. After this pass the ops between two
-such lowerings run in that layout too, and no data moves at the seams.
+such lowerings run in that layout too, and no data moves between them.
 """
 
 import math
@@ -17,7 +17,7 @@ _Result = Value | Sequence[Value] | None
 
 
 def sink_transposes(graph: Graph) -> Graph:
-    """After: no transpose feeds an op that could work on its operand as it is."""
+    """Afterwards, no transpose feeds an op that could work on the untransposed tensor instead."""
 
     def sink(node: Node, inputs: list[Value | None]) -> _Result:
         if node.op == "Transpose":
@@ -30,15 +30,15 @@ def sink_transposes(graph: Graph) -> Graph:
     return graph.rewrite(sink).map_bodies(sink_transposes)
 
 
-def peel(x: Value) -> tuple[Value, Shape]:
-    """The value and the permutation that `x` is a transpose of."""
+def split_transpose(x: Value) -> tuple[Value, Shape]:
+    """Splits `x` into a value and the permutation applied to it, which may be the identity."""
     node = x.made_by("Transpose")
     return (node.operands[0], _permutation(node)) if node else (x, tuple(range(x.ndim)))
 
 
 def lies_by_columns(x: Value) -> bool:
-    """Whether it is a transpose that leaves the elements of each matrix's columns side by side in memory."""
-    return x.ndim > 1 and peel(x)[1][-2] == x.ndim - 1
+    """Whether `x` is a transpose whose matrices are column-major in memory."""
+    return x.ndim > 1 and split_transpose(x)[1][-2] == x.ndim - 1
 
 
 def moves_data(shape: Shape, permutation: Shape) -> bool:
@@ -51,10 +51,10 @@ def _permutation(node: Node) -> Shape:
 
 
 def transposed(x: Value, permutation: Sequence[int]) -> Value:
-    base, earlier = peel(x)
+    base, earlier = split_transpose(x)
     combined = [earlier[axis] for axis in permutation]
-    if spread := base.made_by("Expand"):
-        small = _at_rank(spread.operands[0], base.ndim)
+    if expand := base.made_by("Expand"):
+        small = _at_rank(expand.operands[0], base.ndim)
         return transposed(small, combined).expand([base.shape[axis] for axis in combined])
     return base.transpose(combined)
 
@@ -68,24 +68,24 @@ def _is_batch_last(permutation: Shape) -> bool:
 
 
 def _is_channels_last(permutation: Shape) -> bool:
-    """With three axes that is any transposed matrix, and says nothing."""
+    """Needs four axes or more, because with three any transposed matrix would count."""
     last = len(permutation) - 1
     return last > 2 and permutation == (0, last, *range(1, last))
 
 
-def _is_stored(x: Value) -> bool:
-    """Whether it is an input, or a function of one element by element."""
+def _follows_a_buffer(x: Value) -> bool:
+    """Whether `x` is a graph input or a constant, or an element-wise function of one."""
     while x.node is not None and x.node.op in ELEMENTWISE:
         x = max(x.node.operands, key=lambda operand: operand.size)
     return x.node is None
 
 
 def _shared_layout(operands: Sequence[Value], rank: int) -> Shape | None:
-    """The layout to compute in. Operands that disagree follow a convolution's, as the next one will."""
-    layouts = {peel(x)[1] for x in operands if x.ndim == rank}
+    """The layout to compute in. If the operands disagree, a convolution's layout wins."""
+    layouts = {split_transpose(x)[1] for x in operands if x.ndim == rank}
     if len(layouts) > 1 or any(x.ndim != rank for x in operands):
-        # A weight's gradient looks channels-last too, but must meet the weight in the layout of its buffer.
-        channels_last = () if any(map(_is_stored, operands)) else filter(_is_channels_last, layouts)
+        # A weight's gradient looks channels-last too, but must take the layout of the weight's buffer.
+        channels_last = () if any(map(_follows_a_buffer, operands)) else filter(_is_channels_last, layouts)
         return next(iter([*filter(_is_batch_last, layouts), *channels_last]), None)
     return next((layout for layout in layouts if layout != tuple(range(rank))), None)
 
@@ -103,7 +103,7 @@ def _elementwise(node: Node, *inputs: Value | None) -> _Result:
 
 
 def _reduction(node: Node, x: Value, axes: Value | None = None) -> _Result:
-    base, layout = peel(x)
+    base, layout = split_transpose(x)
     if axes is not None and not (axes.static and axes.size):
         return None
     reduced = sorted(range(x.ndim) if axes is None else (layout[axis] for axis in ints_of(axes)))
@@ -114,8 +114,8 @@ def _reduction(node: Node, x: Value, axes: Value | None = None) -> _Result:
 
 
 def _reshape(node: Node, x: Value, *_: Value) -> _Result:
-    """Possible where the axes that are merged lie side by side in memory."""
-    base, layout = peel(x)
+    """The transpose can move past a reshape if the axes that are merged are adjacent in memory."""
+    base, layout = split_transpose(x)
     shape = node.outputs[0].shape
     stored = [axis for axis in range(base.ndim) if base.shape[axis] != 1]
     if not moves_data(base.shape, layout):
@@ -153,7 +153,7 @@ def _concat(node: Node, *parts: Value) -> _Result:
 
 def _along_axis(node: Node, x: Value, *rest: Value) -> _Result:
     """Split, and Gather with a list of indices. On a last axis of pixels they would copy single elements."""
-    base, layout = peel(x)
+    base, layout = split_transpose(x)
     axis = layout[node.attrs["axis"]]
     splits_channels = node.op == "Split" and _is_channels_last(layout)
     if axis == x.ndim - 1 and not splits_channels:
@@ -166,7 +166,7 @@ def _along_axis(node: Node, x: Value, *rest: Value) -> _Result:
 
 def _over_axes(node: Node, x: Value, *rest: Value | None) -> _Result:
     """Slice and Pad, whose fourth input names the axes."""
-    base, layout = peel(x)
+    base, layout = split_transpose(x)
     first, second, axes, *steps = (*rest, None, None)[: max(len(rest), 3)]
     if first is None or not all(other is None or other.static for other in rest):
         return None
@@ -176,7 +176,7 @@ def _over_axes(node: Node, x: Value, *rest: Value | None) -> _Result:
 
 
 def _mark(node: Node, x: Value) -> _Result:
-    base, layout = peel(x)
+    base, layout = split_transpose(x)
     return emit(AGAIN, [base], types=[base.type])[0].transpose(layout)
 
 

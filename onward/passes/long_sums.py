@@ -1,4 +1,4 @@
-"""Sums very many terms in blocks. A running float32 total is off by up to 1e-8 for each term."""
+"""Splits very long sums into blocks. A running float32 total is off by up to 1e-8 for each term."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,8 +11,8 @@ from onward.ir.types import FLOAT16, FLOAT32, FLOAT64
 
 # The most terms of one running total. Along the last axis, each of a vector's lanes has its own.
 _LONGEST, _BLOCK, _LANES = 4096, 128, 8
-# Where a kernel has partial totals of its own, or where blocks cost more passes over the operand.
-_LONGEST_IN_PARTS, _LONGEST_NORMALIZED, _LONGEST_PRODUCT = 1 << 14, 1 << 18, 1 << 20
+# Higher limits, for kernels that keep partial totals and for ops where blocks cost more passes over the data.
+_LONGEST_IN_PARTS, _LONGEST_NORMALIZED, _LONGEST_MATMUL = 1 << 14, 1 << 18, 1 << 20
 
 _Sum = Callable[[Value], Value]
 
@@ -32,11 +32,11 @@ _REDUCTIONS: dict[str, Callable[[Value, _Sum, Sequence[int]], Value]] = {
     "ReduceLogSum": lambda x, total, _: op.Log(total(x)),
     "ReduceLogSumExp": _log_sum_exp,
 }
-_IN_NATIVE_LOOPS = ("ReduceSum", "ReduceMean", "ReduceSumSquare")
+_IN_FUSED_LOOPS = ("ReduceSum", "ReduceMean", "ReduceSumSquare")
 
 
 def split_long_sums(graph: Graph, *, fuses_loops: bool = False) -> Graph:
-    """Before: lowered, with its layouts settled. A graph of ordinary sizes stays as it is."""
+    """Expects a lowered graph with settled layouts. A graph of ordinary sizes stays as it is."""
 
     def split(node: Node, inputs: list[Value | None]) -> Value | Sequence[Value] | None:
         if node.op not in _SPLITS or not is_regular(node):
@@ -55,7 +55,7 @@ def _reduction(fuses_loops: bool, node: Node, x: Value, *_: Value | None) -> lis
     if axes is None:
         return None
     runs = _runs(x, axes)
-    if fuses_loops and x.dtype != FLOAT16 and node.op in _IN_NATIVE_LOOPS:
+    if fuses_loops and x.dtype != FLOAT16 and node.op in _IN_FUSED_LOOPS:
         is_long = any(is_summed and size > _LONGEST_IN_PARTS for is_summed, size in runs[1:-1])
     else:
         along = runs.pop()[1] if runs and runs[-1][0] else 1
@@ -89,19 +89,19 @@ def _layer_norm(
     return [y if bias is None else y + bias.astype(FLOAT32), mean, inverse]
 
 
-def _running_sum(fuses_loops: bool, node: Node, x: Value, axis: Value) -> list[Value] | None:
+def _cumulative_sum(fuses_loops: bool, node: Node, x: Value, axis: Value) -> list[Value] | None:
     if not axis.static or x.shape[ints_of(axis)[0]] <= _LONGEST:
         return None
     return [op.CumSum(x.astype(FLOAT64), axis, **node.attrs)]
 
 
-def _product(fuses_loops: bool, node: Node, a: Value, b: Value, c: Value | None = None) -> list[Value] | None:
-    """One that sums over rows, as for a weight's gradient. ORT has partial totals unless `a` is a vector."""
+def _gemm(fuses_loops: bool, node: Node, a: Value, b: Value, c: Value | None = None) -> list[Value] | None:
+    """A Gemm that sums over rows, as for a weight's gradient. ORT has partial totals unless `a` is 1-D."""
     attrs, is_vector = node.attrs, node.outputs[0].shape[0] == 1
     if attrs["transB"] or not (attrs["transA"] or is_vector) or a.dtype != FLOAT32:
         return None
     terms = b.shape[0]
-    longest, block = _LONGEST_PRODUCT, _LONGEST
+    longest, block = _LONGEST_MATMUL, _LONGEST
     if is_vector and not fuses_loops:
         longest, block = _LONGEST_IN_PARTS, _BLOCK
     if terms <= longest:
@@ -113,13 +113,13 @@ def _product(fuses_loops: bool, node: Node, a: Value, b: Value, c: Value | None 
 
 
 def _runs(x: Value, axes: Sequence[int]) -> list[tuple[bool, int]]:
-    """Neighbouring axes that are all summed or all kept, as one: whether they are summed, and their size."""
+    """Merges adjacent axes that are all summed or all kept. Gives (is summed, size) for each group."""
     sizes = [(axis in axes, size) for axis, size in enumerate(x.shape) if size > 1]
     return [(key, math.prod(size for _, size in run)) for key, run in groupby(sizes, lambda item: item[0])]
 
 
 def _blocked_sum(x: Value, axes: Sequence[int]) -> Value:
-    """Keeps the axes, with size 1."""
+    """Sums in blocks, and keeps the summed axes with size 1."""
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     after = 1
     for is_summed, size in reversed(_runs(x, axes)):
@@ -139,7 +139,7 @@ def _sum_of_middle(x: Value) -> Value:
 
 
 def _cut(x: Value, block: int) -> list[Value]:
-    """The middle of three axes as two: whole blocks, and the rest if no size divides it and spares a copy."""
+    """Splits the middle of three axes into blocks. If no block size divides it, the rest is a second part."""
     before, terms, after = x.shape
     block = next((size for size in range(block, block // 8, -1) if terms % size == 0), block)
     whole = terms - terms % block
@@ -152,7 +152,7 @@ def _cut(x: Value, block: int) -> list[Value]:
 _SPLITS: dict[str, Callable[..., list[Value] | None]] = {
     **dict.fromkeys(_REDUCTIONS, _reduction),
     **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
-    "CumSum": _running_sum,
-    "Gemm": _product,
+    "CumSum": _cumulative_sum,
+    "Gemm": _gemm,
     "LayerNormalization": _layer_norm,
 }

@@ -20,7 +20,7 @@ LEAN = MemoryPlan()
 
 
 def prepare(forward: Graph) -> Graph:
-    """Readies a forward graph for autodiff."""
+    """Prepares a forward graph for autodiff."""
     graph = dumped("decompose", simplify(decompose(dumped("forward", forward))))
     graph = dumped("fuse_batch_norms", fuse_batch_norms(graph))
     return dumped("pool_first", pool_first(graph))

@@ -1,11 +1,11 @@
-"""Moves max-pooling ahead of the increasing functions before it, which then see fewer elements."""
+"""Moves max-pooling ahead of a ReLU or a bias, which commute with it and then see fewer elements."""
 
 from onward.ir import Graph, Node, Value, op, replay, scope
 from onward.ir.ops.normalization import per_channel
 
 
 def pool_first(graph: Graph) -> Graph:
-    """After: no MaxPool is the only reader of a ReLU or of a convolution's bias. Runs before autodiff."""
+    """Runs before autodiff. Afterwards, no MaxPool is the only reader of a ReLU or a convolution's bias."""
 
     def pooled(pool: Node, old: Value, new: Value) -> Value:
         if graph.uses(old) == 1 and new.node is not None and old.node is not None:

@@ -26,16 +26,16 @@ _BATCH_NORMS = frozenset({BATCH_NORM, BATCH_NORM_GRADIENT})
 MOVES = RESHAPES | _ops("Concat Expand Gather GatherElements Identity Slice Split Transpose")
 _NORMAL_RANGE = {FLOAT16: (2.0**-14, 65504.0), BFLOAT16: (2.0**-126, 2.0**127)}
 
-# Products: fast in low precision, and the hardware adds them up in float32.
+# Matmuls and convolutions are fast in low precision, and the hardware accumulates them in float32.
 LOW_PRECISION_OPS = _CONVOLUTIONS | _ops("Gemm MatMul")
-# Long sums, and functions that need range or digits. An op on no list stays in float32 as well.
+# Long sums, and functions that need range or precision. An op on no list stays in float32 as well.
 FLOAT32_OPS = (
     REDUCTIONS
     | {LAYER_NORM, LAYER_NORM_GRADIENT}
     | _ops("AveragePool CumSum Div Exp Log LogSoftmax Mod Pow Reciprocal Softmax Softplus Sqrt")
     | _ops("Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Floor Round Sin Sinh Tan")
 )
-# Exact or harmless in either, so they take what arrives and save the casts.
+# These are exact or harmless in either precision, so they follow their operands, which saves casts.
 FOLLOWING_OPS = (
     (ELEMENTWISE - FLOAT32_OPS)
     | MOVES
@@ -45,7 +45,7 @@ FOLLOWING_OPS = (
 
 
 def mix_precision(graph: Graph, low: DType, bfloat16_kernels: Container[str]) -> Graph:
-    """Before: a forward and backward pass in float32, not yet lowered. After: the same interface."""
+    """Expects a float32 forward and backward pass that is not yet lowered. Its interface does not change."""
     mixed = _Mixer(low, bfloat16_kernels).mix(graph)
     return mixed.map_bodies(lambda body: mix_precision(body, low, bfloat16_kernels))
 
@@ -59,7 +59,7 @@ def _round_operands(low: DType, node: Node, inputs: list[Value | None]) -> Seque
     if node.outputs[0].dtype != FLOAT32:
         return None
     types = [y.type for y in node.outputs]
-    if node.op in (FORWARD, BACKWARD) and low == BFLOAT16:  # their lowerings hold the products
+    if node.op in (FORWARD, BACKWARD) and low == BFLOAT16:  # their lowerings emit the matmuls
         return emit(
             node.op, inputs, {**node.attrs, "cell": replace(node.attrs["cell"], rounds=True)}, types=types
         )
@@ -70,7 +70,7 @@ def _round_operands(low: DType, node: Node, inputs: list[Value | None]) -> Seque
 
 
 def _rounded(x: Value, low: DType) -> Value:
-    """Before it is rearranged, so that all products that read a tensor share one copy."""
+    """Rounds `x` before any transposes and reshapes, so that all matmuls that read it share one copy."""
     if node := x.made_by("Transpose", *RESHAPES):
         moved = [_rounded(node.operands[0], low), *node.inputs[1:]]
         return emit(node.op, moved, node.attrs, types=[x.type])[0]
@@ -78,11 +78,11 @@ def _rounded(x: Value, low: DType) -> Value:
 
 
 class _Mixer:
-    """Casts every result back to float32. The next op reaches past that cast, which then is dead code."""
+    """Casts every result back to float32. The next op looks through that cast, which is then dead code."""
 
     def __init__(self, low: DType, bfloat16_kernels: Container[str]) -> None:
         self.low, self.bfloat16_kernels = low, bfloat16_kernels
-        # A BatchNorm without a ReLU ends in float32, and leaves its result so if a reader wants that.
+        # A BatchNorm without a ReLU keeps its result in float32 if a reader would cast it back anyway.
         self.unrounded: set[Node] = set()
         self.results: dict[Node, Value] = {}
 
@@ -117,10 +117,10 @@ class _Mixer:
             return False
         if node.op == "Mul" and operands[0] is operands[1]:  # a square is a Pow
             return False
-        return all(self._is_low(x) or self._may_join(x, node) for x in operands)
+        return all(self._is_low(x) or self._may_be_rounded(x, node) for x in operands)
 
-    def _may_join(self, x: Value, node: Node) -> bool:
-        """Masks, constants and biases need not hold an op back in float32.
+    def _may_be_rounded(self, x: Value, node: Node) -> bool:
+        """Whether `x` is a mask, a constant or a bias that need not keep the op in float32.
 
         Only arithmetic may round them: the gradient of Max and its like finds the winner by comparison.
         """
@@ -136,7 +136,7 @@ class _Mixer:
         return _narrowest(x).dtype == BOOL or (rounds and is_bias)
 
     def _batch_norm(self, node: Node, operands: list[Value]) -> Sequence[Value]:
-        """Reads each activation as it arrives. Its vectors, and the sums inside, are always float32."""
+        """Takes activations in whatever dtype they have. Its vectors and inner sums are always float32."""
         operands = [x if x.ndim > 1 and x.is_float else x.astype(FLOAT32) for x in operands]
         types = [y.type for y in node.outputs]
         if node not in self.unrounded:
@@ -150,7 +150,7 @@ class _Mixer:
 
 
 def _narrowest(x: Value) -> Value:
-    """`x` from before a cast that lost nothing."""
+    """The source of `x` if that is a lossless cast, else `x`."""
     if cast := x.made_by("Cast"):
         (source,) = cast.operands
         if source.dtype == BOOL or (source.dtype in (BFLOAT16, FLOAT16) and x.dtype == FLOAT32):
@@ -167,7 +167,7 @@ def computed_in(new: DType, old: Container[DType], node: Node, inputs: list[Valu
 
 
 def widen_without_kernel(graph: Graph, bfloat16_kernels: Container[str]) -> Graph:
-    """Before: standard ops. After: those that have no bfloat16 kernel compute in float32."""
+    """Expects standard ops, and computes those that have no bfloat16 kernel in float32."""
 
     def widen(node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
         runs = node.op in bfloat16_kernels or "captured" in node.attrs

@@ -5,7 +5,7 @@ from onward.ir import Graph, TensorType, op, placeholder
 from onward.ir.ops.collectives import Collective, bucket_sum, sum_over_ranks
 from onward.ir.types import FLOAT32
 from onward.passes import cutting
-from onward.passes.buckets import plan_buckets
+from onward.passes.distributed.buckets import plan_buckets
 from onward.runtime import Program, Segment, Variable
 
 VECTOR = TensorType(FLOAT32, (4,))

@@ -22,7 +22,7 @@ from tests.backends.cpu import harness
 from tests.backends.cpu.stand_in import with_stand_in
 
 FOLDER = Path(os.environ["ONWARD_RECORD_TO"])
-_MOST_BYTES = 1 << 20  # the emulator is a thousand times slower at vector arithmetic
+_MAX_BYTES = 1 << 20  # the emulator is a thousand times slower at vector arithmetic
 _call_here = harness._call
 
 
@@ -38,7 +38,7 @@ def _recorded(kernel, inputs, outputs, threads):
     for output in outputs:
         output.fill(0)  # a kernel need not write padding
     _call_here(with_stand_in(kernel), inputs, outputs, threads)
-    if sum(array.nbytes for array in (*inputs, *outputs)) <= _MOST_BYTES:
+    if sum(array.nbytes for array in (*inputs, *outputs)) <= _MAX_BYTES:
         with mock.patch.dict(os.environ, ONWARD_CFLAGS="-march=cooperlake"):
             (library,) = build([loading._unit(kernel)]).values()
         shutil.copy(library, FOLDER)

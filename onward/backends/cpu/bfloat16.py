@@ -1,4 +1,4 @@
-"""Whether the native target hands bfloat16 to the processor, or only rounds to it."""
+"""Decides whether the native target computes in bfloat16, or only rounds to it."""
 
 import math
 import os
@@ -16,7 +16,7 @@ from onward.ir.bodies import nested_nodes
 from onward.ir.types import BFLOAT16, FLOAT32
 from onward.runtime import Segment, Stage
 
-_sound: set[Primitive] = set()
+_verified: set[Primitive] = set()
 
 
 def uses_bfloat16(machine: Machine) -> bool:
@@ -24,13 +24,13 @@ def uses_bfloat16(machine: Machine) -> bool:
 
 
 def find_fault(stages: Iterable[Stage], machine: Machine) -> str | None:
-    """Tries a step's bfloat16 primitives, for oneDNN writes other code for each shape and processor."""
+    """Tests a step's bfloat16 primitives, since oneDNN generates new code for each shape and processor."""
     nodes = (node for stage in stages if isinstance(stage, Segment) for node in nested_nodes(stage.graph))
     for node in nodes:
         for primitive in bfloat16_primitives(node):
-            if primitive not in _sound and (fault := _fault_of(primitive, machine)):
+            if primitive not in _verified and (fault := _fault_of(primitive, machine)):
                 return f"{fault} in {node.scope!r}" if node.scope else fault
-            _sound.add(primitive)
+            _verified.add(primitive)
     return None
 
 

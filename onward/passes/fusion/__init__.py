@@ -1,1 +1,1 @@
-"""Passes that make one op of several."""
+"""Passes that fuse several ops into one."""

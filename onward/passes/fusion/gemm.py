@@ -5,7 +5,7 @@ from functools import partial
 
 from onward.ir import Graph, Node, Value, emit, op, scalar_of
 from onward.ir.types import FLOAT32, DType, TensorType
-from onward.passes.layout import moves_data, peel
+from onward.passes.layout import moves_data, split_transpose
 from onward.passes.patterns import AnyOf, Op, Scalar
 
 _FUSED = "com.microsoft.FusedMatMul"
@@ -19,7 +19,7 @@ def fuse_gemms(graph: Graph, has_fused_matmul: Callable[[DType], bool], *, fuses
     def fuse(node: Node, inputs: list[Value | None]) -> Value | Sequence[Value] | None:
         operands = [x for x in inputs if x is not None]
         if node.op == "Transpose":
-            x, permutation = node.operands[0], peel(node.outputs[0])[1]
+            x, permutation = node.operands[0], split_transpose(node.outputs[0])[1]
             return None if moves_data(x.shape, permutation) else operands[0].reshape(node.outputs[0].shape)
         if not node.outputs[0].is_float or not all(x.size for x in operands):
             return None
@@ -44,7 +44,7 @@ def fuse_gemms(graph: Graph, has_fused_matmul: Callable[[DType], bool], *, fuses
 
 def _untransposed(x: Value) -> tuple[Value, int]:
     """`x` without a transpose that swaps its last two axes, and whether it had one."""
-    base, layout = peel(x)
+    base, layout = split_transpose(x)
     if x.ndim > 1 and layout == (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2) and not x.static:
         return base, 1
     return x, 0

@@ -35,13 +35,13 @@ class Lowerings:
 
 
 def lower(graph: Graph, lower_node: LowerNode) -> Graph:
-    """Before: any ops. After: none of Onward's own. A lowering may itself emit Onward's ops."""
+    """Afterwards, none of Onward's own ops is left, even if a lowering has emitted some."""
     lowered = prune(graph).rewrite(lower_node).map_bodies(lambda body: lower(body, lower_node))
     return expand_own_ops(lowered, lower_node)
 
 
 def expand_own_ops(graph: Graph, lower_node: LowerNode) -> Graph:
-    """Lowers Onward's own ops alone."""
+    """Lowers only Onward's own ops."""
 
     def expand(node: Node, inputs: list[Value | None]) -> Outputs:
         if not _is_own(node):

@@ -1,4 +1,4 @@
-"""Keeps the pooling nodes that stay in a graph from being sized wrongly by its readers."""
+"""Makes shape inference and runtimes agree on the output size of pooling with `ceil_mode`."""
 
 from collections.abc import Sequence
 
@@ -7,9 +7,9 @@ from onward.ir.ops.gradients import pool_window
 
 
 def without_dropped_windows(graph: Graph) -> Graph:
-    """With `ceil_mode`, runtimes drop a window that starts in the padding, but opset 21 infers it.
+    """With `ceil_mode`, runtimes drop a window that starts in the padding, but opset 21 counts it.
 
-    After: along such an axis the padded input ends with the last real window, so the two agree.
+    This trims the padding along such an axis, so that the padded input ends with the last real window.
     """
     return graph.rewrite(_trimmed) if any(node.attrs.get("ceil_mode") for node in graph.nodes) else graph
 

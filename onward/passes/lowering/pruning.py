@@ -9,23 +9,23 @@ from onward.ir.ops.recurrent import FORWARD
 
 
 def prune(graph: Graph) -> Graph:
-    """After: no tape, saved value, carried value or captured value is there without a reader."""
+    """Afterwards, every value that such an op saves, carries or captures has a reader."""
     if not any(node.op == FORWARD or "captured" in node.attrs for node in graph.nodes):
         return graph
     graph = graph.map_bodies(prune)
-    while any(_is_wasteful(graph, node) for node in graph.nodes):
+    while any(_has_unread_values(graph, node) for node in graph.nodes):
         graph = _prune_once(graph)
     return graph
 
 
 def _prune_once(graph: Graph) -> Graph:
     def rule(node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
-        return _narrowed(node, inputs, *_needed(graph, node)) if _is_wasteful(graph, node) else None
+        return _narrowed(node, inputs, *_needed(graph, node)) if _has_unread_values(graph, node) else None
 
     return graph.rewrite(rule).map_bodies(prune)
 
 
-def _is_wasteful(graph: Graph, node: Node) -> bool:
+def _has_unread_values(graph: Graph, node: Node) -> bool:
     if node.op != FORWARD and "captured" not in node.attrs:
         return False
     inputs, outputs = _needed(graph, node)

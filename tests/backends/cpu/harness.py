@@ -43,6 +43,15 @@ def seeds(quick, in_all):
     return [*range(quick), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(quick, in_all))]
 
 
+def normal(rng, **shapes):
+    return {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+def kernel_names(graph):
+    """Of all nodes but reshapes."""
+    return [kernel.name if (kernel := kernel_of(n)) else n.op for n in graph.nodes if n.op != "Reshape"]
+
+
 def graph_for(function, arrays):
     """`function` takes a value for each array, and returns a value, a list or a dict of them."""
 

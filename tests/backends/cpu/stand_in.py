@@ -5,7 +5,7 @@ from dataclasses import replace
 _STAND_IN = """
 #include <dnnl.h>
 #define dnnl_bf16 dnnl_f32
-#include "primitive.h"
+#include "onednn/primitive.h"
 
 enum { MOST_PRIMITIVES = 8 }; /* of one thread at a time */
 static __thread struct {

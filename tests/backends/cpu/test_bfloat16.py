@@ -16,18 +16,27 @@ from onward.errors import OnwardWarning
 from onward.ir.ops.kernel import kernel_of
 from onward.ir.types import BFLOAT16
 from onward.runtime import Segment
-from tests.backends.cpu.harness import MACHINES, assert_agrees, finished, graph_for, needs_native, run
-from tests.backends.cpu.heavy import kernel_names, normal, seeds
-from tests.backends.cpu.stand_in import with_stand_in
-from tests.backends.cpu.test_convolution import (
+from tests.backends.cpu.harness import (
+    MACHINES,
+    assert_agrees,
+    finished,
+    graph_for,
+    kernel_names,
+    needs_native,
+    normal,
+    run,
+    seeds,
+)
+from tests.backends.cpu.lowerings.test_convolution import (
     TOLERANCE,
     prefer_library,
     random_case,
     usual_depthwise_case,
     with_gradients,
 )
-from tests.backends.cpu.test_lstm import layer, random_layer
-from tests.backends.cpu.test_products import gemm_case, sizes
+from tests.backends.cpu.lowerings.test_lstm import layer, random_layer
+from tests.backends.cpu.lowerings.test_matmul import gemm_case, sizes
+from tests.backends.cpu.stand_in import with_stand_in
 
 pytestmark = [needs_native, pytest.mark.usefixtures("without_loops")]
 CAPABLE = Machine(8, 16, 2, bfloat16=True)
@@ -36,7 +45,7 @@ CAPABLE = Machine(8, 16, 2, bfloat16=True)
 @pytest.fixture(autouse=True)
 def _asks_for_it(monkeypatch):
     monkeypatch.delenv("ONWARD_BFLOAT16")
-    monkeypatch.setattr(bfloat16, "_sound", set())
+    monkeypatch.setattr(bfloat16, "_verified", set())
 
 
 @pytest.fixture
@@ -197,7 +206,7 @@ def test_a_trainer_uses_what_passes_the_check(stand_in, monkeypatch):
     ("spoil", "reason"),
     [
         ("if (p->kind == WEIGHT_GRADIENT) result[5] += 1", "differ from float32's in '0'"),
-        ("if (p->kind == PRODUCT) s->status = dnnl_unimplemented", "oneDNN cannot compute"),
+        ("if (p->kind == MATMUL) s->status = dnnl_unimplemented", "oneDNN cannot compute"),
     ],
 )
 def test_one_faulty_call_makes_the_trainer_only_round(stand_in, monkeypatch, spoil, reason):

@@ -10,8 +10,7 @@ from tests.backends.cpu.harness import ALONE, needs_native
 from tests.launching import launch
 
 pytestmark = [needs_native, pytest.mark.long]
-NAMES = ("loops", "templates", "products", "convolution", "lstm", "attention")
-TESTS = [Path(__file__).with_name(f"test_{name}.py") for name in NAMES]
+TESTS = [Path(__file__).with_name(name) for name in ("test_loops.py", "lowerings")]
 
 
 def rerun(*arguments, **environment):

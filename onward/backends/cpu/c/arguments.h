@@ -5,7 +5,7 @@
 #include "kernel.h"
 #include "vector.h"
 
-/* A field that says where a table starts, counted from the first field. */
+/* A field that holds the offset of a table, in int32s from the start of the struct. */
 typedef int32_t Table;
 #define TABLE(arguments, field) ((const int32_t *)(arguments) + (arguments)->field)
 /* One of the structs in a table that `listed` made. */
@@ -16,7 +16,7 @@ typedef int32_t Table;
 INLINE f32v load(const float *from) { return load_f32(from, LANES); }
 INLINE void store(float *to, f32v v) { store_f32(to, v, LANES); }
 
-INLINE int least(int a, int b) { return a < b ? a : b; }
+INLINE int imin(int a, int b) { return a < b ? a : b; }
 INLINE int round_up(int count, int unit) { return (count + unit - 1) / unit * unit; }
 
 typedef struct {
@@ -27,5 +27,5 @@ typedef struct {
 INLINE Range part_of(int count, int unit, int part, int parts) {
     int64_t units = (count + unit - 1) / unit;
     int first = units * part / parts, last = units * (part + 1) / parts;
-    return (Range){least(count, first * unit), least(count, last * unit)};
+    return (Range){imin(count, first * unit), imin(count, last * unit)};
 }

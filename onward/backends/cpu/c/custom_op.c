@@ -22,7 +22,7 @@ typedef struct {
     void (*teardown)(void *);
     const char *layer;
     int64_t scratch, inputs, outputs;
-    int64_t places[]; /* of those among the node's inputs, outputs and inner tensors */
+    int64_t places[]; /* the index of each among the node's inputs, outputs and inner tensors */
 } Step;
 
 typedef struct {
@@ -181,7 +181,7 @@ static const CustomOp kernel_op = {
     .KernelComputeV2 = compute,
 };
 
-/* A forked child would wait for ever for its parent's team, so that ends first. Both start a new one. */
+/* A forked child would hang on its parent's OpenMP threads, so they are stopped before a fork. */
 static void end_team(void) { omp_pause_resource_all(omp_pause_soft); }
 
 __attribute__((constructor)) static void start(void) {
@@ -189,7 +189,7 @@ __attribute__((constructor)) static void start(void) {
     pthread_atfork(end_team, NULL, NULL);
 }
 
-/* Python's lock lets one thread in at a time. All sessions share the domain, which is never freed. */
+/* Python's GIL lets one thread in at a time. All sessions share the domain, which is never freed. */
 EXPORT Status RegisterCustomOps(void *options, const ApiBase *base) {
     static void *domain;
     api = base->GetApi(API_VERSION);

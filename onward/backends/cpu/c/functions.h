@@ -1,4 +1,4 @@
-/* What fused loops compute with. Each function is within a few units in the last place. */
+/* The math functions of fused loops. Each is within a few units in the last place. */
 #pragma once
 #include "kernel.h"
 #include "vector.h"
@@ -73,7 +73,7 @@ INLINE f32v erf_f32(f32v x) {
     return with_sign_of(x, select_f32(a >= 1, 1 - moderate_exp(far), multiply_add(a, near, a)));
 }
 
-/* Indices into `size` elements, from the end if negative. A wrong one in `n` lanes sets `*failed`. */
+/* Indices into `size` elements, from the end if negative. One out of range in `n` lanes sets `*failed`. */
 INLINE i32v checked_index(i64v index, int64_t size, int n, int *failed) {
     for (int lane = 0; lane < n; lane++) *failed |= index[lane] < -size || index[lane] >= size;
     i32v narrow = CONVERT(index, i32v);
@@ -87,7 +87,7 @@ static inline void start_totals(float *totals, long pitch, float start) {
 
 typedef struct {
     double total;
-    int terms; /* in the running sum, since it was last emptied */
+    int terms; /* in the running sum, since it was last flushed into `total` */
 } LongSum;
 
 INLINE void count_term(LongSum *sum, f32v *running, int most) {
@@ -100,7 +100,7 @@ INLINE f32v finish_long_sum(LongSum sum, f32v running) {
     return splat_f32(sum.total + across_sum(running)[0]);
 }
 
-/* In two levels, as there may be very many parts. */
+/* Combines the partial totals in two levels, for accuracy, as there may be very many parts. */
 #define COMBINED_AT_ONCE 128
 #define DEFINE_COMBINE(name)                                                                       \
     INLINE void combine_##name(float *out, const float *totals, long parts, long size, long pitch) { \

@@ -1,4 +1,4 @@
-/* What every kernel is written against. */
+/* The interface between a kernel and the custom op that calls it. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>

@@ -7,7 +7,7 @@ enum { API_VERSION = 16, INVALID_ARGUMENT = 2, ANY_ELEMENT_TYPE = 0, VARIADIC = 
 
 typedef void *Status; /* NULL is success */
 
-/* The API is a table of functions that only ever grows at its end. The numbers are places in it. */
+/* The API is a table of functions that only ever grows at its end. The numbers are indices into it. */
 typedef struct {
     Status (*CreateStatus)(int code, const char *message); /* 0 */
     void *unused1[25];

@@ -1,4 +1,4 @@
-/* Vectors of LANES elements, in GCC's extension. Any width is right on any processor; one is fast. */
+/* Vectors of LANES elements, in GCC's extension. Any width is correct on any processor. */
 #pragma once
 #include <stdint.h>
 
@@ -6,7 +6,7 @@
 #define VECTOR(element) element __attribute__((vector_size(LANES * sizeof(element))))
 
 typedef VECTOR(float) f32v;
-typedef VECTOR(int32_t) i32v; /* also truth values: all bits set, or none */
+typedef VECTOR(int32_t) i32v; /* also booleans: all bits set, or none */
 typedef VECTOR(uint32_t) u32v;
 typedef VECTOR(int64_t) i64v;
 typedef VECTOR(uint16_t) u16v;
@@ -59,7 +59,7 @@ INLINE i64v select_i64(i32v which, i64v a, i64v b) {
 #define HAS_VFMADD
 #endif
 
-/* a * b + c, rounded once where the processor can, whatever the compiler may do with other sums. */
+/* a * b + c, rounded once where the processor can, whatever -ffp-contract says. */
 INLINE f32v multiply_add(f32v a, f32v b, f32v c) {
 #if defined(HAS_VFMADD) && LANES == 16
     return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4 /* the current rounding */);

@@ -1,4 +1,4 @@
-"""Compiles C files into shared libraries, once each, in a cache of the user's own."""
+"""Compiles C files into shared libraries, once each, in a per-user cache."""
 
 import hashlib
 import os
@@ -47,10 +47,10 @@ def build(units: Iterable[Unit]) -> dict[Unit, Path]:
         for job in jobs.values():
             with suppress(OSError):  # it is new, or the folder is read-only
                 os.utime(job.library)
-        missing = [job for job in jobs.values() if not _is_whole(job.library)]
+        missing = [job for job in jobs.values() if not _is_intact(job.library)]
         missing.sort(key=lambda job: -len(job.source))
         with ThreadPoolExecutor(len(allowed_cores())) as pool:
-            # First what nobody else is at, then wait for the rest.
+            # Compile the units that no other process has locked first, then wait for the rest.
             list(pool.map(lambda job: _compile(job, wait=False), missing))
         for job in missing:
             _compile(job, wait=True)
@@ -62,13 +62,13 @@ def build(units: Iterable[Unit]) -> dict[Unit, Path]:
 
 
 def _evict(folder: Path) -> None:
-    """Deletes the files of kernels that have long been unused, and no others: a user may name any folder."""
+    """Deletes long-unused kernels. Other files are kept, since the user may have named any folder."""
     by_key = defaultdict(list)
     for path in folder.iterdir():
         if own := OWN_FILE.fullmatch(path.name):
             by_key[own["key"]].append(path)
     for paths in by_key.values():
-        with suppress(OSError):  # another process was first
+        with suppress(OSError):  # another process has deleted them
             if all(path.stat().st_mtime < time.time() - _KEPT_SECONDS for path in paths):
                 for path in paths:
                     path.unlink()
@@ -87,7 +87,8 @@ def _job(unit: Unit, folder: Path) -> _Job:
 
 
 def _included_by(source: str) -> str:
-    return "".join(map(_header, re.findall(r'#include "(\w+\.h)"', source)))
+    """The text of all our headers that `source` includes. Their paths are always relative to SOURCES."""
+    return "".join(map(_header, re.findall(r'#include "([\w/]+\.h)"', source)))
 
 
 @cache
@@ -97,20 +98,20 @@ def _header(name: str) -> str:
     return text + _included_by(text)
 
 
-def _sealed(content: bytes, library: Path) -> bytes:
-    """The loader ignores what follows a library, but would crash on one that was damaged or renamed."""
+def _with_checksum(content: bytes, library: Path) -> bytes:
+    """Appends a checksum, which the loader ignores. It would crash on a corrupt or renamed library."""
     return content + hashlib.sha256(library.name.encode() + content).digest()
 
 
-def _is_whole(library: Path) -> bool:
+def _is_intact(library: Path) -> bool:
     content = library.read_bytes() if library.exists() and is_private(library) else b""
-    return content == _sealed(content[: -hashlib.sha256().digest_size], library)
+    return content == _with_checksum(content[: -hashlib.sha256().digest_size], library)
 
 
 def _compile(job: _Job, *, wait: bool) -> None:
     try:
         with FileLock(job.library.with_suffix(".lock"), timeout=-1 if wait else 0):
-            if not _is_whole(job.library):
+            if not _is_intact(job.library):
                 _write(job)
     except Timeout:
         return
@@ -121,7 +122,7 @@ def _write(job: _Job) -> None:
     try:
         job.library.with_suffix(".c").write_text(job.source)
         run_compiler([*job.command, "-o", str(partial)], job.source)
-        partial.write_bytes(_sealed(partial.read_bytes(), job.library))
+        partial.write_bytes(_with_checksum(partial.read_bytes(), job.library))
         partial.chmod(0o700)
         partial.replace(job.library)
     finally:

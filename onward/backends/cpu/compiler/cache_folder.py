@@ -10,7 +10,7 @@ _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
 def private_folder() -> Path:
-    """Closes Onward's own folders to their group. Any other that is open is refused, and left as it is."""
+    """Takes group write access from Onward's own folders. Refuses any other folder that others can write."""
     chosen = os.environ.get("ONWARD_KERNEL_CACHE")
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "onward", "kernels")
     folder = Path(chosen or default.expanduser()).resolve()
@@ -34,14 +34,14 @@ def _make_private(folder: Path) -> bool:
         return False
     if status.st_mode & stat.S_IWGRP:
         folder.chmod(0o700)
-        for path in folder.iterdir():  # what others have left could point anywhere
+        for path in folder.iterdir():  # a file left by another user cannot be trusted
             if OWN_FILE.fullmatch(path.name) and (path.is_symlink() or path.stat().st_uid != os.getuid()):
                 path.unlink(missing_ok=True)
     return True
 
 
 def _protects_entries(folder: Path) -> bool:
-    """Whether only this user and the administrator can swap what lies in it."""
+    """Whether only this user and the administrator can replace the folder's entries."""
     status = folder.stat()
     # In a container, the administrator's files may show another owner than 0.
     if status.st_uid not in (os.getuid(), 0, Path("/").stat().st_uid):

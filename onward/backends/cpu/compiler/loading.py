@@ -25,8 +25,8 @@ from onward.runtime.scratch import padded_bytes
 # An idle OpenMP thread waits about half a millisecond before it sleeps. That bridges two steps, and unlike
 # the default of several milliseconds it leaves the core to ONNX Runtime's threads or to another rank.
 _SPINS = "20000"
-_PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "FusedMatMul", "GRU", "Gemm", "LSTM", "MatMul", "RNN")
-_WORTH_WAKING = 1 << 17  # elements
+_HEAVY_OPS = ("Conv", "ConvTranspose", "Einsum", "FusedMatMul", "GRU", "Gemm", "LSTM", "MatMul", "RNN")
+_MIN_THREADED_SIZE = 1 << 17  # elements
 
 
 class NativeProgram(Program):
@@ -36,7 +36,7 @@ class NativeProgram(Program):
             return graph
         threads = options.intra_op_num_threads or len(allowed_cores())
         options.register_custom_ops_library(str(load_library()))
-        # Two pools that spin on the same cores ruin each other.
+        # ONNX Runtime's thread pool and OpenMP's slow each other down if both spin on the same cores.
         if any(map(_needs_threads, nested_nodes(graph))):
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         else:
@@ -57,7 +57,7 @@ def library_of(kernel: Kernel) -> ctypes.CDLL:
 
 
 def _linked(graph: Graph, threads: int, *, apart: bool) -> Graph:
-    """After: each bundle of kernels is a node that holds the address of a `Plan` (custom_op.c)."""
+    """Turns each bundle of kernels into a node that holds the address of a `Plan` (custom_op.c)."""
     libraries = build(dict.fromkeys(map(_unit, filter(None, map(kernel_of, nested_nodes(graph))))))
 
     def link(graph: Graph, bound: Container[Value] = ()) -> Graph:
@@ -86,7 +86,7 @@ def _plan_fields(
     nodes, inputs, outputs, inner = bundle
     *starts, inner_bytes = accumulate((padded_bytes(y.type) for y in inner), initial=0)
     yield from (threads, len(nodes), len(inputs), len(outputs), len(inner), inner_bytes)
-    yield from (-1 if x in bound or _is_sure(x) else x.size for x in inputs)
+    yield from (-1 if x in bound or _has_fixed_size(x) else x.size for x in inputs)
     yield from (number for y in outputs for number in (y.ndim, *y.shape))
     yield from starts
     places = {value: i for i, value in enumerate([*inputs, *outputs, *inner])}
@@ -104,14 +104,14 @@ def _kernel(node: Node) -> Kernel:
     return kernel
 
 
-def _is_sure(value: Value) -> bool:
-    """Whether it cannot have another size than its type says."""
+def _has_fixed_size(value: Value) -> bool:
+    """Whether its size at run time is certain to match its type."""
     return value.static or value.made_by(KERNEL) is not None
 
 
 def _needs_threads(node: Node) -> bool:
     """Whether a standard op has enough work to pay for waking ONNX Runtime's threads."""
-    return split_domain(node.op)[1] in _PRODUCTS and sum(x.size for x in node.operands) >= _WORTH_WAKING
+    return split_domain(node.op)[1] in _HEAVY_OPS and sum(x.size for x in node.operands) >= _MIN_THREADED_SIZE
 
 
 def _unit(kernel: Kernel) -> Unit:
@@ -120,13 +120,13 @@ def _unit(kernel: Kernel) -> Unit:
 
 @cache
 def _plan(fields: tuple[int, ...]) -> Array:
-    """Kept for good, like the library that it points into, so that it outlives every session."""
+    """Never freed, like the library that it points into, so that it outlives every session."""
     return np.array(fields, np.int64)
 
 
 @cache
 def _text(text: str) -> Array:
-    """A C string, kept for good as well."""
+    """A C string that is never freed."""
     return np.frombuffer(text.encode(errors="replace") + b"\0", np.uint8)
 
 

@@ -71,7 +71,7 @@ def _probe(name: str, extra_flags: str) -> Compiler:
 
 @cache
 def find_onednn() -> OneDnn:
-    """That under DNNLROOT, else that of the extra `native`, else the system's."""
+    """Looks under DNNLROOT, then in the wheels of the extra `native`, then in the system's folders."""
     if (named := os.environ.get("DNNLROOT")) and (found := _installed_under(Path(named))):
         return found
     with suppress(metadata.PackageNotFoundError):
@@ -86,7 +86,7 @@ def find_onednn() -> OneDnn:
 
 
 def _installed_under(root: Path) -> OneDnn | None:
-    """Only version 3 on OpenMP will do."""
+    """Accepts only oneDNN 3 built for OpenMP."""
     config = root / "include/oneapi/dnnl/dnnl_config.h"
     libraries = [*root.glob("lib*/libdnnl.so.3"), *root.glob("lib/*-linux-gnu/libdnnl.so.3")]
     if libraries and config.is_file() and re.search(r"CPU_RUNTIME DNNL_RUNTIME_OMP", config.read_text()):

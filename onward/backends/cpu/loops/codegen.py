@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from onward.backends.cpu.loops.formulas import STORAGE, formula, literal
-from onward.backends.cpu.lowerings.templates import WORTH_THREADS
+from onward.backends.cpu.lowerings.sources import WORTH_THREADS
 from onward.backends.cpu.machine import Machine
 from onward.ir import Value
 from onward.ir.ops.kernel import Kernel

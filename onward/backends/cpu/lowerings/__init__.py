@@ -1,4 +1,4 @@
-"""Ops as calls of kernels. Importing a module registers its lowerings."""
+"""Lowers ops to calls of C kernels. Importing a module registers its lowerings."""
 
 from onward.backends.cpu.lowerings import attention, convolution, lstm, normalization, pooling, segments
 from onward.backends.cpu.lowerings.concat import lower_concats

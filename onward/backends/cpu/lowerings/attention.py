@@ -1,14 +1,15 @@
-"""Lowers fused attention to attention.h, which reads its operands where they lie."""
+"""Lowers flash attention to attention.h, which reads strided operands without a copy."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from onward.backends.cpu.lowerings.arguments import MOST_ELEMENTS, arguments, panel_width, round_up, source_of
-from onward.backends.cpu.lowerings.matmul.contraction import Layout, Matrices
+from onward.backends.cpu.lowerings.arguments import MAX_ELEMENTS, arguments, round_up
+from onward.backends.cpu.lowerings.matmul.kernel import Layout, Matrices
 from onward.backends.cpu.lowerings.matmul.views import dense_layout, layout_of, matrices_of
 from onward.backends.cpu.lowerings.registry import lowering
+from onward.backends.cpu.lowerings.sources import source_of
 from onward.backends.cpu.machine import Machine
 from onward.ir import Node, Shape, TensorType, Value, constant, op
 from onward.ir.ops.flash_attention import ATTENTION, ATTENTION_GRADIENT
@@ -25,12 +26,12 @@ ATTENTION_LIMITS = AttentionLimits(
     # One head's keys and values must fit into the scratch memory.
     max_keys=1 << 20,
     max_head_size=256,
-    max_elements=MOST_ELEMENTS - 1,
+    max_elements=MAX_ELEMENTS - 1,
 )
 # The block sizes of attention.h.
 _FORWARD_QUERIES, _BACKWARD_QUERIES, _KEYS = 48, 96, 192
-# A key whose mask is this far below another's gets no weight from any sane score.
-_HOPELESS = 1e8
+# A key whose mask is this far below another's gets no weight with any realistic score, so it is skipped.
+_MASKED_OUT = 1e8
 _UNUSED = Layout.of((), (), ())
 
 
@@ -40,9 +41,9 @@ def _forward(
 ) -> Sequence[Value]:
     shape, saved = (y.shape for y in node.outputs)
     parts = _parts(machine, q, q.shape[-2] // _FORWARD_QUERIES)
-    types = [TensorType(FLOAT32, _swapped(shape)), TensorType(FLOAT32, saved)]
-    result, statistics = _call(machine, node, parts, [q, k, v], mask, [], [_written(shape)], types)
-    return [_as_computed(result), statistics]
+    types = [TensorType(FLOAT32, _stored_shape(shape)), TensorType(FLOAT32, saved)]
+    result, statistics = _call(machine, node, parts, [q, k, v], mask, [], [_result_layout(shape)], types)
+    return [_heads_first(result), statistics]
 
 
 @lowering(ATTENTION_GRADIENT)
@@ -51,12 +52,15 @@ def _backward(
 ) -> Sequence[Value]:
     q, k, v, mask = *operands[:3], operands[3] if operands[3:] else None
     parts = _parts(machine, q, k.shape[-2] // _KEYS)
-    shapes = (parts, *_swapped(q.shape)), _swapped(k.shape), _swapped(v.shape)
-    types, written = [TensorType(FLOAT32, shape) for shape in shapes], [_written(x.shape) for x in (q, k, v)]
-    # The sum of the weights times their gradients, in fewer terms.
+    shapes = (parts, *_stored_shape(q.shape)), _stored_shape(k.shape), _stored_shape(v.shape)
+    types, written = (
+        [TensorType(FLOAT32, shape) for shape in shapes],
+        [_result_layout(x.shape) for x in (q, k, v)],
+    )
+    # `g * result` has the same row sums as the weights times their gradients, in fewer terms.
     dense = [saved, (g * result).sum(-1)]
     dq, dk, dv = _call(machine, node, parts, [q, k, v, g], mask, dense, written, types)
-    return [_as_computed(x) for x in (dq.sum(0) if parts > 1 else dq.squeeze(0), dk, dv)]
+    return [_heads_first(x) for x in (dq.sum(0) if parts > 1 else dq.squeeze(0), dk, dv)]
 
 
 def _call(
@@ -71,11 +75,11 @@ def _call(
 ) -> Sequence[Value]:
     q, v = viewed[0], viewed[2]
     (*batch, queries, size), (keys, value_size) = q.shape, v.shape[-2:]
-    backward, panel = node.op == ATTENTION_GRADIENT, panel_width(machine)
+    backward, panel = node.op == ATTENTION_GRADIENT, machine.panel_width
     held_queries, held_keys = (
         (_BACKWARD_QUERIES, _KEYS) if backward else (_FORWARD_QUERIES, round_up(keys, panel))
     )
-    stride = round_up(held_keys, 16) | 16  # an odd number of lines spreads the rows over the cache
+    stride = round_up(held_keys, 16) | 16  # an odd number of cache lines avoids conflict misses
     packed = round_up(max(size, value_size), panel) * held_keys
     floats = round_up((2 + 3 * backward) * packed + (1 + backward) * held_queries * stride, 32)
     operands = [_matrices(x) for x in viewed]
@@ -89,12 +93,12 @@ def _call(
         *(table for layout in layouts for table in layout),
         *(np.arange(_KEYS), np.arange(held_queries) * stride),
     )
-    kernel = Kernel("attention", source_of("attention.h", machine), scratch=4 * floats * machine.threads)
+    kernel = Kernel("attention", source_of("ops/attention.h", machine), scratch=4 * floats * machine.threads)
     return call_kernel(kernel, [sizes, *(x.data for x in operands), *masking, *dense], types)
 
 
 def _parts(machine: Machine, q: Value, most: int) -> int:
-    """Of one head, so that all threads get equal work."""
+    """The number of tasks for each head, chosen so that all threads get equal work."""
     heads, threads = math.prod(q.shape[:-2]), machine.threads
     return 1 if heads >= 8 * threads else max(min(threads // math.gcd(heads, threads), most), 1)
 
@@ -105,8 +109,8 @@ def _masking(mask: Value | None, shape: Shape) -> tuple[list[Value], Layout]:
         return [constant(0, INT32)] * 3, _UNUSED
     keys = shape[-1]
     mask = mask.expand((*mask.shape[:-1], keys))
-    hopeless, places = mask < mask.max(-1, keepdims=True) - _HOPELESS, constant(np.arange(keys), FLOAT32)
-    reach = -op.Where(hopeless, -keys, -places).max(-1), op.Where(hopeless, 0, places + 1).max(-1)
+    masked_out, places = mask < mask.max(-1, keepdims=True) - _MASKED_OUT, constant(np.arange(keys), FLOAT32)
+    reach = -op.Where(masked_out, -keys, -places).max(-1), op.Where(masked_out, 0, places + 1).max(-1)
     return [mask, *(x.astype(INT32) for x in reach)], dense_layout(mask.shape, shape)
 
 
@@ -116,17 +120,19 @@ def _matrices(x: Value) -> Matrices:
 
 
 def _order(rank: int) -> list[int]:
-    """Results have the heads side by side, as the projections around attention want them."""
+    """Results are stored as [..., tokens, heads, size], as the projections around attention need them."""
     return [*range(rank - 3), rank - 2, rank - 3, rank - 1] if rank > 3 else list(range(rank))
 
 
-def _swapped(shape: Shape) -> Shape:
+def _stored_shape(shape: Shape) -> Shape:
     return tuple(shape[axis] for axis in _order(len(shape)))
 
 
-def _written(shape: Shape) -> Layout:
-    return layout_of(Access.dense(math.prod(shape)).transposed(_swapped(shape), _order(len(shape))), shape)
+def _result_layout(shape: Shape) -> Layout:
+    return layout_of(
+        Access.dense(math.prod(shape)).transposed(_stored_shape(shape), _order(len(shape))), shape
+    )
 
 
-def _as_computed(x: Value) -> Value:
+def _heads_first(x: Value) -> Value:
     return op.Transpose(x, perm=_order(x.ndim))

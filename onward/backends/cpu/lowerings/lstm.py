@@ -1,12 +1,12 @@
-"""The plain LSTM: one kernel sweeps over time (lstm.h), between large products over all time steps.
+"""The plain LSTM: one kernel loops over time (lstm.h), between large matmuls over all time steps.
 
-It saves what the portable lowering saves. Other cells, peepholes and clipping stay with that one.
+It saves the same values as the portable lowering, which handles other cells, peepholes and clipping.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onward.backends.cpu.lowerings.arguments import MOST_ELEMENTS, arguments, listed
+from onward.backends.cpu.lowerings.arguments import MAX_ELEMENTS, arguments, listed
 from onward.backends.cpu.lowerings.recurrence import Recurrence
 from onward.backends.cpu.lowerings.registry import lowering
 from onward.backends.cpu.machine import Machine
@@ -17,7 +17,7 @@ from onward.ir.ops.recurrent import BACKWARD, DEFAULT_ACTIVATIONS, FORWARD, Acti
 from onward.ir.types import FLOAT32, INT64
 
 _PLAIN = Cell("LSTM", tuple(map(Activation, DEFAULT_ACTIVATIONS["LSTM"])))
-_FACTORS = 6  # peepholes add two
+_FACTORS = 6  # saved for the backward pass; with peepholes there are two more
 
 
 @lowering(FORWARD)
@@ -57,7 +57,7 @@ def _backward(
 
 def _has_kernel(node: Node, x: Value, r: Value) -> bool:
     (_, batch, _), gates = x.shape, r.shape[0]
-    fits = min(*x.shape, *r.shape) > 0 and r.size + batch * gates < MOST_ELEMENTS // 4
+    fits = min(*x.shape, *r.shape) > 0 and r.size + batch * gates < MAX_ELEMENTS // 4
     return bool(replace(node.attrs["cell"], rounds=False) == _PLAIN and x.dtype == FLOAT32 and fits)
 
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onward.backends.cpu.lowerings.arguments import source_of, struct
+from onward.backends.cpu.lowerings.arguments import struct
+from onward.backends.cpu.lowerings.sources import source_of
 from onward.backends.cpu.machine import Machine
 from onward.ir import Array, DType, Node, Shape, TensorType, Value, Window, constant, emit
 from onward.ir.ops.gradients import AGAIN
@@ -18,14 +19,14 @@ from onward.ir.types import BFLOAT16, FLOAT32
 from onward.passes.layout import lies_by_columns, transposed
 
 _REARRANGING = ("Expand", "Slice", "Transpose", *RESHAPES)
-LEAST_FOR_BFLOAT16 = 16  # rows, columns and terms of a product
+MIN_FOR_BFLOAT16 = 16  # of each of a matmul's three sizes
 
 
 class Kind(IntEnum):
     FORWARD = 0
     INPUT_GRADIENT = 1
     WEIGHT_GRADIENT = 2
-    PRODUCT = 3
+    MATMUL = 3
 
 
 class Tensor(NamedTuple):
@@ -37,7 +38,7 @@ class Tensor(NamedTuple):
 
     @classmethod
     def stored(cls, shape: Shape, order: Sequence[int] | None = None, *, is_free: bool = False) -> "Tensor":
-        """Memory of `shape`, of which oneDNN sees the axes in `order`."""
+        """A dense tensor of `shape` whose axes oneDNN sees in `order`."""
         axes = range(len(shape)) if order is None else order
         return cls(tuple(shape[i] for i in axes), tuple(math.prod(shape[i + 1 :]) for i in axes), is_free)
 
@@ -61,13 +62,13 @@ class Primitive:
         return struct(*fields)
 
     def implementation(self, machine: Machine) -> str | None:
-        """Such as `brgconv:avx512_core_amx`. Empty if oneDNN has none, and None if it cannot be asked."""
+        """A name like `brgconv:avx512_core_amx`. Empty if oneDNN has none; None if it cannot be asked."""
         return machine.ask_onednn and machine.ask_onednn(
             _kernel(machine), self.problem().tobytes(), self.threads
         )
 
     def is_fast(self, machine: Machine, family: str = "") -> bool:
-        """In its reference loops, or outside the wanted family of its code, it can be 100 times slower."""
+        """oneDNN's reference implementations, and those outside `family`, can be 100 times slower."""
         name = self.implementation(machine)
         return name is None or bool(name and family in name and "ref" not in name)
 
@@ -79,11 +80,11 @@ class Primitive:
 @dataclass(frozen=True)
 class LibraryKernel(Kernel):
     onednn: bool = True
-    primitives: tuple[Primitive, ...] = ()  # all that it runs, so that they can be tried beforehand
+    primitives: tuple[Primitive, ...] = ()  # all that it runs, so that they can be tested before training
 
 
 def _kernel(machine: Machine) -> LibraryKernel:
-    return LibraryKernel("oneDNN", source_of("onednn.h", machine))
+    return LibraryKernel("oneDNN", source_of("onednn/call.h", machine))
 
 
 def bfloat16_primitives(node: Node) -> list[Primitive]:
@@ -96,14 +97,14 @@ def multiply(machine: Machine, a: Value, b: Value) -> Value | None:
     """`a @ b`, for operands with the same batch axes. None if oneDNN would be slow."""
     (a_data, a_tensor), (b_data, b_tensor) = _matrices(a), _matrices(b)
     result = Tensor.stored((*a_tensor.sizes[:2], b.shape[-1]))
-    primitive = Primitive(Kind.PRODUCT, (a_tensor, b_tensor, result), a.dtype, machine.threads)
+    primitive = Primitive(Kind.MATMUL, (a_tensor, b_tensor, result), a.dtype, machine.threads)
     if not primitive.is_fast(machine):
         return None
     return primitive.call(machine, [a_data, b_data], (*a.shape[:-1], b.shape[-1]))
 
 
 def _matrices(x: Value) -> tuple[Value, Tensor]:
-    """oneDNN's fast kernels read dense matrices, by rows or by columns."""
+    """oneDNN's fast kernels read dense matrices, row-major or column-major."""
     is_flipped = lies_by_columns(x)
     data = transposed(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)) if is_flipped else x
     shape = (math.prod(x.shape[:-2]), *data.shape[-2:])
@@ -111,7 +112,7 @@ def _matrices(x: Value) -> tuple[Value, Tensor]:
 
 
 def in_bfloat16(machine: Machine, *operands: Value) -> list[Value] | None:
-    """The operands in bfloat16, if the processor multiplies that and mixed precision has rounded them all."""
+    """The operands in bfloat16, if the processor supports it and mixed precision has rounded them all."""
     narrow = [y for x in operands if machine.bfloat16 and (y := _before_widening(x)) is not None]
     return narrow if len(narrow) == len(operands) else None
 

@@ -1,7 +1,7 @@
 """Pooling and its gradients, with the channels last."""
 
 from onward.backends.cpu.lowerings.registry import lowering
-from onward.backends.cpu.lowerings.templates import specialised
+from onward.backends.cpu.lowerings.sources import specialised
 from onward.backends.cpu.machine import Machine
 from onward.ir import Node, Shape, TensorType, Value, Window
 from onward.ir.ops.gradients import pool_window
@@ -33,7 +33,7 @@ def _call(
         return None
     batch, channels, *spatial = result.shape
     source = specialised(
-        "pooling.h",
+        "ops/pooling.h",
         machine,
         work=2 * batch * channels * window.positions * window.taps,
         BATCH=batch,

@@ -1,7 +1,7 @@
 """The gradient of an embedding."""
 
 from onward.backends.cpu.lowerings.registry import lowering
-from onward.backends.cpu.lowerings.templates import specialised
+from onward.backends.cpu.lowerings.sources import specialised
 from onward.backends.cpu.machine import Machine
 from onward.ir import Node, TensorType, Value
 from onward.ir.ops.kernel import Kernel, call_kernel
@@ -14,7 +14,7 @@ def _segment_sum(machine: Machine, node: Node, rows: Value, ids: Value) -> Value
     if rows.dtype not in (FLOAT32, BFLOAT16) or min(count, *rows.shape) < 1:
         return None
     work = rows.size + count * width
-    source = specialised("segment_sum.h", machine, work, ROWS=rows.shape[0], COUNT=count, WIDTH=width)
+    source = specialised("ops/segment_sum.h", machine, work, ROWS=rows.shape[0], COUNT=count, WIDTH=width)
     inputs = [rows.astype(FLOAT32), ids.astype(INT64)]
     (sums,) = call_kernel(Kernel("SegmentSum", source), inputs, [TensorType(FLOAT32, (count, width))])
     return sums.astype(rows.dtype)

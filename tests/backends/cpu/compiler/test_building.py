@@ -1,11 +1,12 @@
 import ctypes
 import os
+import re
 
 import pytest
 
 from onward.backends.backend import BackendUnavailable
-from onward.backends.cpu.compiler.building import Unit, build
-from onward.backends.cpu.compiler.toolchain import find_onednn
+from onward.backends.cpu.compiler.building import Unit, _included_by, build
+from onward.backends.cpu.compiler.toolchain import SOURCES, find_onednn
 from tests.backends.cpu.harness import needs_native
 from tests.launching import finish, start
 
@@ -31,13 +32,21 @@ def test_processes_that_start_together_compile_each_kernel_once(compiles):
     assert compiles() == len(UNITS)
 
 
+def test_the_cache_key_covers_every_header_that_is_included():
+    """The compiler also looks beside the including file. Changing a header found there would go unnoticed."""
+    for path in SOURCES.rglob("*.[ch]"):
+        source = path.read_text()
+        for name in re.findall(r'#include "(.+)"', source):
+            assert (SOURCES / name).read_text() in _included_by(source), (path, name)
+
+
 def test_other_flags_give_another_library(compiles, monkeypatch):
     first = build(UNITS[:1])
     monkeypatch.setenv("ONWARD_CFLAGS", "-O1")
     assert build(UNITS[:1]) != first
 
 
-def test_a_damaged_library_is_compiled_again(compiles):
+def test_a_corrupt_library_is_compiled_again(compiles):
     (path,) = build(UNITS[:1]).values()
     path.write_bytes(path.read_bytes()[:2000])
     assert ctypes.CDLL(str(build(UNITS[:1])[UNITS[0]])).number() == 0

@@ -1,32 +1,32 @@
-"""Which form computes a convolution. Nothing is timed, so the choice repeats from run to run."""
+"""Chooses the algorithm for a convolution. Nothing is timed, so every run makes the same choice."""
 
 from collections.abc import Sequence
 
 from onward.backends.cpu.lowerings.convolution.direct import Direct
-from onward.backends.cpu.lowerings.convolution.geometry import Convolution, Form
+from onward.backends.cpu.lowerings.convolution.geometry import Algorithm, Convolution
 from onward.backends.cpu.lowerings.convolution.library import Library, suits_library
 from onward.backends.cpu.lowerings.convolution.pixel_sums import Depthwise
 from onward.backends.cpu.lowerings.convolution.winograd import Winograd, cheapest_winograd
-from onward.backends.cpu.lowerings.onednn import LEAST_FOR_BFLOAT16, Kind, in_bfloat16
+from onward.backends.cpu.lowerings.onednn import MIN_FOR_BFLOAT16, Kind, in_bfloat16
 from onward.ir import Value
 from onward.ir.types import BFLOAT16
 
 _COLORS = 3
 # Without AMX, oneDNN's 3x3 layers in bfloat16 take 0.54 to 0.77 of their time in float32.
 _BFLOAT16_SHARE = 0.7
-_SHORTEST_ROW = 4  # pixels; oneDNN's depthwise code gains along a row
+_SHORTEST_ROW = 4  # pixels; oneDNN's depthwise code is only fast on longer rows
 
 
-def choose(conv: Convolution, kind: Kind, *operands: Value) -> tuple[Form, Sequence[Value]]:
-    """The form, and the operands as it takes them."""
-    form = in_float32(conv, kind)
+def choose(conv: Convolution, kind: Kind, *operands: Value) -> tuple[Algorithm, Sequence[Value]]:
+    """The algorithm, and the operands in the dtype that it takes."""
+    algorithm = in_float32(conv, kind)
     narrow = in_bfloat16(conv.machine, *operands)
-    if narrow and suits_library(conv, kind, BFLOAT16) and _bfloat16_wins(conv, kind, form):
+    if narrow and suits_library(conv, kind, BFLOAT16) and _bfloat16_wins(conv, kind, algorithm):
         return Library(conv), narrow
-    return form, operands
+    return algorithm, operands
 
 
-def in_float32(conv: Convolution, kind: Kind) -> Form:
+def in_float32(conv: Convolution, kind: Kind) -> Algorithm:
     if winograd := cheapest_winograd(conv):
         return winograd
     if _library_wins(conv, kind) and suits_library(conv, kind):
@@ -40,14 +40,14 @@ def _library_wins(conv: Convolution, kind: Kind) -> bool:
         return set(window.strides) == {1} and window.output[-1] >= _SHORTEST_ROW
     if kind == Kind.FORWARD:  # it has kernels of its own for a network's first layer
         return conv.groups == 1 and conv.channels <= _COLORS and window.taps > 1
-    # A product's vectors would be mostly empty.
+    # With narrow groups, the vectors of our matmul would be mostly empty.
     return conv.groups > 1 and min(conv.channels, conv.filters) < conv.groups * conv.machine.lanes
 
 
-def _bfloat16_wins(conv: Convolution, kind: Kind, rival: Form) -> bool:
+def _bfloat16_wins(conv: Convolution, kind: Kind, rival: Algorithm) -> bool:
     if isinstance(rival, Winograd):
-        has_tiles = "amx" in (Library(conv).primitive(kind, BFLOAT16).implementation(conv.machine) or "")
-        return has_tiles or rival.cost > _BFLOAT16_SHARE * conv.multiplications
+        has_amx = "amx" in (Library(conv).primitive(kind, BFLOAT16).implementation(conv.machine) or "")
+        return has_amx or rival.cost > _BFLOAT16_SHARE * conv.multiplications
     if isinstance(rival, Direct):  # oneDNN pads the channels of a group
-        return min(conv.channels, conv.filters) >= conv.groups * LEAST_FOR_BFLOAT16
+        return min(conv.channels, conv.filters) >= conv.groups * MIN_FOR_BFLOAT16
     return True

@@ -1,4 +1,4 @@
-"""Convolution as one product, whose tables find the patches where they lie in the padded image."""
+"""Convolution as an implicit GEMM: the matmul's offset tables do the im2col on the padded image."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ import numpy as np
 
 from onward.backends.cpu.lowerings.convolution.geometry import Convolution
 from onward.backends.cpu.lowerings.convolution.pixel_sums import reads_of, sum_pixels
-from onward.backends.cpu.lowerings.matmul.contraction import Layout, Matrices, contract, offsets
+from onward.backends.cpu.lowerings.matmul.kernel import Layout, Matrices, call_matmul, offsets
 from onward.ir import Value, Window
 
 
@@ -18,18 +18,18 @@ class Direct:
     def forward(self, x: Value, w: Value) -> Value:
         conv = self.conv
         weights = Matrices(conv.by_taps(w), self._weights())
-        return contract(conv.machine, self._patches(x), weights.mT, self._outputs(), conv.output_shape)
+        return call_matmul(conv.machine, self._patches(x), weights.mT, self._outputs(), conv.output_shape)
 
     def weight_gradient(self, g: Value, x: Value) -> Value:
         conv = self.conv
         shape = (math.prod(conv.weight_shape),)
         outputs = Matrices(g, self._outputs())
-        return conv.from_taps(contract(conv.machine, outputs.mT, self._patches(x), self._weights(), shape))
+        return conv.from_taps(call_matmul(conv.machine, outputs.mT, self._patches(x), self._weights(), shape))
 
     def input_gradient(self, g: Value, w: Value) -> Value:
         window = self.conv.window
         same_size = set(window.strides) == {1} and window.pixels <= 1.25 * window.positions
-        # A few channels alone leave the vectors of a product empty, and with the taps they fill them.
+        # Few channels do not fill a vector of the matmul, but channels times taps do.
         few = self.conv.channels < self.conv.machine.lanes and window.taps > 1
         return (self._convolve_backward if same_size and not few else self._multiply_then_fold)(g, w)
 
@@ -48,7 +48,7 @@ class Direct:
             start=(taps - 1) * channels,
         )
         matrices = Matrices(conv.by_taps(w), weights)
-        return contract(conv.machine, back._patches(g), matrices, back._outputs(), conv.input_shape)
+        return call_matmul(conv.machine, back._patches(g), matrices, back._outputs(), conv.input_shape)
 
     def _multiply_then_fold(self, g: Value, w: Value) -> Value:
         conv, window = self.conv, self.conv.window
@@ -60,7 +60,7 @@ class Direct:
         )
         operands = Matrices(g, self._outputs()), Matrices(conv.by_taps(w), self._weights())
         shape = (conv.batch, window.positions * window.taps, conv.channels)
-        entries = contract(conv.machine, *operands, patches, shape)
+        entries = call_matmul(conv.machine, *operands, patches, shape)
         taps, positions, pixels = reads_of(conv)
         return sum_pixels(conv.machine, entries, positions * window.taps + taps, pixels, conv.input_shape)
 

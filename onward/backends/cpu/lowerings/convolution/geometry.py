@@ -1,4 +1,4 @@
-"""One convolution's sizes, and what a way to compute it must offer."""
+"""One convolution's sizes, and the interface of the algorithms that compute it."""
 
 import math
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Convolution:
 
     @property
     def multiplications(self) -> int:
-        """Of the direct sum."""
+        """The number of multiplications in a direct convolution."""
         return self.batch * self.window.positions * math.prod(self.weight_shape)
 
     @property
@@ -47,7 +47,7 @@ class Convolution:
         return (swapped if 1 in swapped.shape[1:] else swapped.mT).reshape(self.weight_shape)
 
 
-class Form(Protocol):
+class Algorithm(Protocol):
     """Images and their gradients are channels-last. Weights have ONNX's layout."""
 
     def forward(self, x: Value, w: Value) -> Value: ...

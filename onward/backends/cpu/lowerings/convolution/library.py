@@ -40,22 +40,22 @@ class Library:
 
 
 def suits_library(conv: Convolution, kind: Kind, dtype: DType = FLOAT32) -> bool:
-    """Whether oneDNN computes it correctly, and with code that was made for such layers."""
+    """Whether oneDNN computes it correctly, and has an optimised implementation for it."""
     if not _is_ordinary(conv.window):
         return False
-    if kind == Kind.WEIGHT_GRADIENT and _spoils_weight_gradient(conv, bfloat16=dtype == BFLOAT16):
+    if kind == Kind.WEIGHT_GRADIENT and _has_weight_gradient_bug(conv, bfloat16=dtype == BFLOAT16):
         return False
     return Library(conv).primitive(kind, dtype).is_fast(conv.machine, "_dw" if conv.is_depthwise else "")
 
 
 def _is_ordinary(window: Window) -> bool:
-    """Up to three axes, and each window reaches into the image."""
+    """Whether it has at most three spatial axes, and no window lies wholly in the padding."""
     reach = [(size - 1) * dilation for size, dilation in zip(window.kernel, window.dilations, strict=True)]
     pads = zip(window.before + window.after, reach * 2, strict=True)
     return window.rank <= 3 and all(0 <= pad <= most for pad, most in pads)
 
 
-def _spoils_weight_gradient(conv: Convolution, *, bfloat16: bool) -> bool:
+def _has_weight_gradient_bug(conv: Convolution, *, bfloat16: bool) -> bool:
     window, strided = conv.window, max(conv.window.strides) > 1
     # It writes past a workspace: https://github.com/uxlfoundation/oneDNN/issues/6035
     if window.taps == 1 and strided and conv.channels // conv.groups % _CHANNEL_BLOCK:

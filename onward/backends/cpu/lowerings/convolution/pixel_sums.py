@@ -4,15 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onward.backends.cpu.lowerings.arguments import arguments, source_of
+from onward.backends.cpu.lowerings.arguments import arguments
 from onward.backends.cpu.lowerings.convolution.geometry import Convolution
+from onward.backends.cpu.lowerings.sources import source_of
 from onward.backends.cpu.machine import Machine
 from onward.ir import Array, Shape, TensorType, Value
 from onward.ir.ops.kernel import Kernel, call_kernel
 from onward.ir.ops.window import PADDING
 from onward.ir.types import FLOAT32
 
-# The positions whose share of a weight gradient is summed in registers, and whose pixels stay in the cache.
+# A weight gradient is summed in registers over this many positions, whose pixels stay in the cache.
 _RUN = 32
 _WORTH_THREADS = 1 << 15
 
@@ -83,5 +84,5 @@ def _call(
 ) -> Value:
     images, channels = operands[0].shape[0], shape[-1]
     sizes = arguments(images, operands[0].size // images // channels, channels, *fields, *tables)
-    kernel = Kernel("pixel sums", source_of("pixel_sums.h", machine))
+    kernel = Kernel("pixel sums", source_of("ops/pixel_sums.h", machine))
     return call_kernel(kernel, [sizes, *operands], [TensorType(FLOAT32, shape)])[0]

@@ -1,4 +1,4 @@
-"""Winograd's minimal filtering with generated transforms (winograd.h), around one batch of products.
+"""Winograd's minimal filtering with generated transforms (winograd.h), around one batched matmul.
 
 The three linear maps are those of the portable lowering, applied along one axis at a time. The gradients are
 their adjoints, so the forward pass and both gradients share the transformed operands.
@@ -9,15 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onward.backends.cpu.lowerings.arguments import MOST_ELEMENTS, arguments, round_up, source_of
+from onward.backends.cpu.lowerings.arguments import MAX_ELEMENTS, arguments, round_up
 from onward.backends.cpu.lowerings.convolution.geometry import Convolution
-from onward.backends.cpu.lowerings.matmul.contraction import Layout, Matrices, contract
+from onward.backends.cpu.lowerings.matmul.kernel import Layout, Matrices, call_matmul
+from onward.backends.cpu.lowerings.sources import source_of
 from onward.backends.portable.winograd import Tiling, tilings_of
 from onward.ir import Array, Shape, TensorType, Value, Window
 from onward.ir.ops.kernel import Kernel, call_kernel
 from onward.ir.types import FLOAT32
 
-# What it costs to write an element at the points and to read it back, in multiplications.
+# The cost of writing a transformed element and reading it back, in multiplications.
 _TRAFFIC = 40
 
 
@@ -41,7 +42,7 @@ class _Points:
 
     @property
     def strides(self) -> tuple[int, int]:
-        """Between tiles and between points. An odd number of lines spreads the points over the cache."""
+        """The strides of tiles and of points. An odd number of cache lines avoids conflict misses."""
         return self.channels, round_up(self.rows * self.channels, 16) | 16
 
     @property
@@ -58,8 +59,8 @@ class _Points:
         return Matrices(self._transformed(images, (self.size,), to_points=True), self.layout)
 
     def interpolated(self, a: Matrices, b: Matrices, shape: Shape) -> Value:
-        """The adjoint of `of`, applied to the products of `a` and `b`."""
-        products = contract(self.conv.machine, a, b, self.layout, (self.size,))
+        """The adjoint of `of`, applied to `a @ b`."""
+        products = call_matmul(self.conv.machine, a, b, self.layout, (self.size,))
         return self._transformed(products, shape, to_points=False)
 
     def _transformed(self, x: Value, shape: Shape, *, to_points: bool) -> Value:
@@ -76,7 +77,7 @@ class _Points:
         )
         overlaps = not to_points and tiles.kernel != tiles.strides and tiles.positions > 1
         sizes = self.images, tiles.pixels, self.channels, tiles.positions, *self.strides, parts, overlaps
-        kernel = Kernel("Winograd transform", source_of("winograd.h", machine, definitions))
+        kernel = Kernel("Winograd transform", source_of("ops/winograd.h", machine, definitions))
         return call_kernel(kernel, [arguments(*sizes, tiles.sources().T), x], [TensorType(FLOAT32, shape)])[0]
 
 
@@ -93,8 +94,8 @@ class Winograd:
     @property
     def cost(self) -> float:
         sizes = [operand.size for operand in (self._x, self._w, self._y)]
-        products = self._x.count * self._x.rows * self.conv.channels * self.conv.filters
-        return products + _TRAFFIC * sum(sizes) if max(sizes) < MOST_ELEMENTS else np.inf
+        multiplications = self._x.count * self._x.rows * self.conv.channels * self.conv.filters
+        return multiplications + _TRAFFIC * sum(sizes) if max(sizes) < MAX_ELEMENTS else np.inf
 
     def forward(self, x: Value, w: Value) -> Value:
         return self._y.interpolated(
@@ -110,11 +111,11 @@ class Winograd:
 
 
 def cheapest_winograd(conv: Convolution) -> Winograd | None:
-    """None unless it clearly beats the direct sum. That depends on the shapes alone."""
+    """None unless it clearly beats a direct convolution. That depends on the shapes alone."""
     if conv.groups > 1 or min(conv.channels, conv.filters) < conv.machine.lanes:
         return None
-    forms = [Winograd(conv, tiling) for tiling in tilings_of(conv.window)]
-    best = min(forms, key=lambda form: form.cost, default=None)
+    algorithms = [Winograd(conv, tiling) for tiling in tilings_of(conv.window)]
+    best = min(algorithms, key=lambda algorithm: algorithm.cost, default=None)
     return best if best and best.cost < 0.9 * conv.multiplications else None
 
 

@@ -1,4 +1,4 @@
-"""How one product is cut into tasks and blocks. The plan follows from shapes alone, so it repeats."""
+"""Splits a matmul into tasks and cache blocks. The plan depends on shapes alone, so it is deterministic."""
 
 import math
 from dataclasses import dataclass
@@ -6,13 +6,13 @@ from enum import Enum
 from functools import lru_cache
 from itertools import product
 
-from onward.backends.cpu.lowerings.arguments import panel_width, round_up
+from onward.backends.cpu.lowerings.arguments import round_up
 from onward.backends.cpu.machine import Machine
 
-BLOCK_HEIGHT = 48  # as in contraction.h
+BLOCK_HEIGHT = 48  # as in matmul.h
 # A packed block of the right operand fills half of a small second-level cache.
 _BLOCK_FLOATS = 1 << 16
-# Few rows soon want the next block. It is then half as large, and contraction.h fetches it early.
+# With few rows, a block is soon used up. It is then half as large, so that the next can be prefetched.
 _FEW_ROWS = 256
 _WIDEST_BLOCK = 256
 _DEEPEST_BLOCK = 512
@@ -22,7 +22,7 @@ _STARTING_A_TILE = 30
 
 
 class Order(Enum):
-    """Which elements of a matrix are neighbours in memory. The value is the cost of packing a vector."""
+    """Which elements of a matrix are contiguous in memory. The value is the cost of packing a vector."""
 
     BY_ROWS = 2
     BY_COLUMNS = 4
@@ -35,7 +35,7 @@ class Problem:
     height: int
     width: int
     depth: int
-    a: Order | None  # None if it is read where it lies
+    a: Order | None  # None if it is not packed
     b: Order
     c: Order
 
@@ -47,17 +47,17 @@ class Plan:
     parts: tuple[int, int, int]  # of the rows, the columns and the sums
     block_width: int
     block_depth: int
-    packed_row: int  # of the left operand; an odd number of cache lines spreads its rows over the cache
-    staged: bool
+    packed_row: int  # the row stride of the packed left operand; an odd number of cache lines
+    staged: bool  # whether the sums go to scratch memory first
 
     def sharing(self, problem: Problem, machine: Machine) -> tuple[int, int, bool, int]:
-        """The fixed parts of the rows and the sums; whether threads cut the columns; the unit of a cut.
+        """The fields `row_parts`, `depth_parts`, `cuts_columns` and `cut_unit` of matmul.h.
 
-        Where they cut follows their pace, and changes no bit of the result.
+        Threads split the work by their measured speed, which does not change any bit of the result.
         """
         rows, columns, sums = self.parts
         if columns > 1 or (rows == 1 and 2 * problem.width >= problem.height):
-            panel = panel_width(machine)
+            panel = machine.panel_width
             return rows, sums, True, panel if problem.width >= 8 * panel * columns else machine.lanes
         return 1, sums, False, 6 if problem.height >= BLOCK_HEIGHT * rows else 2
 
@@ -83,7 +83,7 @@ def best_plan(problem: Problem, machine: Machine) -> Plan:
 
 
 def _plan(problem: Problem, machine: Machine, threads: int, parts: tuple[int, int, int]) -> Plan:
-    lanes, panel = machine.lanes, panel_width(machine)
+    lanes, panel = machine.lanes, machine.panel_width
     height = round_up(math.ceil(problem.height / parts[0]), 2)
     width = round_up(math.ceil(problem.width / parts[1]), lanes)
     depth = math.ceil(problem.depth / parts[2])

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from onward.backends.cpu.lowerings.arguments import MOST_ELEMENTS
-from onward.backends.cpu.lowerings.matmul.contraction import Layout, Matrices
+from onward.backends.cpu.lowerings.arguments import MAX_ELEMENTS
+from onward.backends.cpu.lowerings.matmul.kernel import Layout, Matrices
 from onward.ir import Shape, Value, scalar_of
 from onward.ir.schema import RESHAPES
 from onward.passes.fusion.gemm import is_moderate
@@ -29,7 +29,7 @@ def matrices_of(x: Value, shape: Shape) -> tuple[Matrices, float]:
 
 def fits(x: Value) -> bool:
     """Whether the kernel's tables can address it."""
-    return all(size > 0 for size in x.shape) and x.size < MOST_ELEMENTS
+    return all(size > 0 for size in x.shape) and x.size < MAX_ELEMENTS
 
 
 def is_contiguous(access: Access, shape: Shape) -> bool:

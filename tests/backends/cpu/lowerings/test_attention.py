@@ -13,8 +13,17 @@ from onward.ir import op
 from onward.ir.ops.attention import attend, band_mask, merge_heads, split_heads
 from onward.ir.ops.flash_attention import ATTENTION
 from onward.passes.fusion.attention import fuse_attention
-from tests.backends.cpu.harness import MACHINES, assert_agrees, finished, graph_for, needs_native, run
-from tests.backends.cpu.heavy import kernel_names, normal, seeds
+from tests.backends.cpu.harness import (
+    MACHINES,
+    assert_agrees,
+    finished,
+    graph_for,
+    kernel_names,
+    needs_native,
+    normal,
+    run,
+    seeds,
+)
 
 pytestmark = [needs_native, pytest.mark.usefixtures("without_loops")]
 KEYS = 260

@@ -1,4 +1,4 @@
-"""Groups gradients into buckets, and states what each exchange option sends."""
+"""Groups gradients into buckets, and builds the collectives that sum them over the ranks."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,14 +11,14 @@ from onward.ir.types import FLOAT32, FLOAT64
 # With more buckets, less is left to send after the backward pass, but each one costs a cut and a message.
 _BUCKETS = 8
 _SMALLEST_BYTES, _LARGEST_BYTES = 1 << 18, 1 << 25
-# Below float16's 65504 by enough for the rounding of partial sums.
+# Leaves a margin below float16's maximum of 65504 for the rounding of partial sums.
 FLOAT16_LIMIT = 60_000.0
 
 _Key = TypeVar("_Key")
 
 
 def plan_buckets(types: Mapping[_Key, TensorType]) -> list[list[_Key]]:
-    """Runs of consecutive tensors. They depend on the weights alone, so all ranks cut the same ones."""
+    """Groups consecutive tensors. Only the weights' shapes matter, so all ranks get the same buckets."""
     sizes = {key: math.prod(type_.shape) * FLOAT32.itemsize for key, type_ in types.items()}
     full = min(max(sum(sizes.values()) // _BUCKETS, _SMALLEST_BYTES), _LARGEST_BYTES)
     buckets: list[list[_Key]] = []
@@ -33,7 +33,7 @@ def plan_buckets(types: Mapping[_Key, TensorType]) -> list[list[_Key]]:
 
 
 def dense_sums(values: Sequence[Value], wire: DType | None = None) -> list[Value]:
-    """The sums over all ranks. They travel as `wire`, by default without loss."""
+    """All-reduces the values. They are sent in the dtype `wire`, which by default loses nothing."""
     if wire is None:
         wire = FLOAT64 if any(value.dtype == FLOAT64 for value in values) else FLOAT32
     sums = bucket_sum([value.astype(wire) for value in values])
@@ -47,7 +47,7 @@ def saturated(gradient: Value, share: Value) -> Value:
 
 
 def top_k_sums(values: Sequence[Value], share: float) -> tuple[Sequence[Value], Sequence[Value]]:
-    """The sums of the largest `share` of each rank's entries, and what this rank keeps."""
+    """Sums the largest `share` of each rank's entries. Also returns the entries that were not sent."""
     # Rounded first, as 0.07 * 100 is a little over 7.
     count = math.ceil(round(share * sum(value.size for value in values), 6))
     return sparse_sum(values, largest=max(count, 1))

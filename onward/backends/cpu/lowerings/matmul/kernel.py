@@ -1,6 +1,6 @@
-"""One kernel for all products (contraction.h). Tables say where the elements of each matrix lie.
+"""Calls the one kernel for all matmuls (matmul.h), which finds each element through tables of offsets.
 
-They express transposes, slices, broadcasts and the patches of a convolution alike, so none is copied first.
+The tables express transposes, slices, broadcasts and a convolution's im2col, so none of them needs a copy.
 """
 
 from __future__ import annotations
@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onward.backends.cpu.lowerings.arguments import arguments, round_up, source_of
+from onward.backends.cpu.lowerings.arguments import arguments, round_up
 from onward.backends.cpu.lowerings.matmul.planning import BLOCK_HEIGHT, Order, Plan, Problem, best_plan
+from onward.backends.cpu.lowerings.sources import source_of
 from onward.backends.cpu.machine import Machine
 from onward.ir import Array, Shape, TensorType, Value
 from onward.ir.ops.kernel import Kernel, call_kernel
@@ -21,7 +22,7 @@ from onward.ir.types import FLOAT32
 
 # Nested loops over memory, the outermost first: the length and the stride of each.
 Loops = Iterable[tuple[int, int]]
-# The terms of a few rows stay in the first-level cache if they lie within this many floats.
+# The left operand stays in the L1 cache without packing if a row's elements span at most this many floats.
 _NEAR = 1 << 13
 
 
@@ -58,15 +59,15 @@ class Matrices(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Product:
+class _Matmul:
     a: Matrices
     b: Matrices
     c: Layout
     addend: Matrices | None
 
     @property
-    def mT(self) -> _Product:
-        return _Product(self.b.mT, self.a.mT, self.c.mT, self.addend.mT if self.addend else None)
+    def mT(self) -> _Matmul:
+        return _Matmul(self.b.mT, self.a.mT, self.c.mT, self.addend.mT if self.addend else None)
 
     def problem(self, lanes: int) -> Problem:
         a, c = self.a.layout, self.c
@@ -74,13 +75,15 @@ class _Product:
         if all(np.array_equal(layout.columns, np.arange(len(c.columns))) for layout in written):
             result = Order.BY_ROWS
         else:
-            result = Order.BY_COLUMNS if _has_runs(c.rows, lanes) and not self.addend else Order.SCATTERED
-        packs = not _has_runs(a.columns, lanes) and np.ptp(a.columns[:128]) > _NEAR
+            result = (
+                Order.BY_COLUMNS if _is_contiguous(c.rows, lanes) and not self.addend else Order.SCATTERED
+            )
+        packs = not _is_contiguous(a.columns, lanes) and np.ptp(a.columns[:128]) > _NEAR
         sizes = len(c.batch), len(c.rows), len(c.columns), len(a.columns)
         return Problem(*sizes, _order(a, lanes) if packs else None, _order(self.b.layout, lanes), result)
 
 
-def contract(
+def call_matmul(
     machine: Machine,
     a: Matrices,
     b: Matrices,
@@ -91,29 +94,29 @@ def contract(
     addend: Matrices | None = None,
     beta: float = 1,
 ) -> Value:
-    """A tensor of `shape` that holds `alpha * a @ b + beta * addend`, at the places that `c` names."""
-    given = _Product(a, b, c, addend if beta else None)
-    # Vectors run along the columns of the result, or else along its rows.
-    problems = [(product, product.problem(machine.lanes)) for product in (given, given.mT)]
-    product, problem = min(problems, key=lambda pair: best_plan(pair[1], machine).cost)
+    """Computes `alpha * a @ b + beta * addend` into a tensor of `shape`, with the layout `c`."""
+    given = _Matmul(a, b, c, addend if beta else None)
+    # The transposed matmul, whose vectors run along the result's other axis, may be cheaper.
+    problems = [(matmul, matmul.problem(machine.lanes)) for matmul in (given, given.mT)]
+    matmul, problem = min(problems, key=lambda pair: best_plan(pair[1], machine).cost)
     plan = best_plan(problem, machine)
-    scales = float(alpha), float(beta if product.addend else 0)
-    operands = [matrices.data for matrices in (product.a, product.b, product.addend) if matrices]
-    in_place = product.addend and all(map(np.array_equal, product.addend.layout, product.c))
+    scales = float(alpha), float(beta if matmul.addend else 0)
+    operands = [matrices.data for matrices in (matmul.a, matmul.b, matmul.addend) if matrices]
+    in_place = matmul.addend and all(map(np.array_equal, matmul.addend.layout, matmul.c))
     kernel = Kernel(
-        "product",
-        source_of("contraction.h", machine),
+        "matmul",
+        source_of("matmul/matmul.h", machine),
         in_place=frozenset({(3, 0)} if in_place else ()),
         scratch=plan.scratch(problem, machine),
     )
-    inputs = [_arguments(product, problem, plan, machine, scales), *operands]
+    inputs = [_arguments(matmul, problem, plan, machine, scales), *operands]
     return call_kernel(kernel, inputs, [TensorType(FLOAT32, shape)])[0]
 
 
 def _arguments(
-    product: _Product, problem: Problem, plan: Plan, machine: Machine, scales: tuple[float, float]
+    matmul: _Matmul, problem: Problem, plan: Plan, machine: Machine, scales: tuple[float, float]
 ) -> Value:
-    """A `Product` of contraction.h."""
+    """A `Matmul` of matmul.h."""
     unread = Layout.of((), (), ())
     return arguments(
         *(problem.batches, problem.height, problem.width, problem.depth),
@@ -122,31 +125,31 @@ def _arguments(
             problem.a is not None,
             plan.packed_row,
             plan.staged,
-            product.a.data.size,
-            product.b.data.size,
+            matmul.a.data.size,
+            matmul.b.data.size,
             *scales,
         ),
-        *(*product.a.layout, *product.b.layout, *product.c),
-        *(product.addend.layout if product.addend else unread),
+        *(*matmul.a.layout, *matmul.b.layout, *matmul.c),
+        *(matmul.addend.layout if matmul.addend else unread),
         np.arange(problem.height * plan.staged) * round_up(problem.width, machine.lanes),
         np.arange(BLOCK_HEIGHT if problem.a else 0) * plan.packed_row,
         np.arange(plan.block_depth if problem.a else 0),
     )
 
 
-def _has_runs(table: Array, lanes: int) -> bool:
-    """Whether most groups of `lanes` entries are neighbours in memory, judged by the first ones."""
-    return _starts_with_runs(table[: 16 * lanes].astype(np.int64).tobytes(), lanes)
+def _is_contiguous(table: Array, lanes: int) -> bool:
+    """Whether most groups of `lanes` offsets are contiguous, judged by the first ones."""
+    return _starts_contiguous(table[: 16 * lanes].astype(np.int64).tobytes(), lanes)
 
 
 @lru_cache(1024)
-def _starts_with_runs(table: bytes, lanes: int) -> bool:
+def _starts_contiguous(table: bytes, lanes: int) -> bool:
     steps = np.append(np.diff(np.frombuffer(table, np.int64)), 1)
     breaks = np.flatnonzero(steps != 1)
     return bool(2 * len(set(breaks[breaks % lanes != lanes - 1] // lanes)) * lanes < len(steps))
 
 
 def _order(layout: Layout, lanes: int) -> Order:
-    if _has_runs(layout.columns, lanes):
+    if _is_contiguous(layout.columns, lanes):
         return Order.BY_ROWS
-    return Order.BY_COLUMNS if _has_runs(layout.rows, lanes) else Order.SCATTERED
+    return Order.BY_COLUMNS if _is_contiguous(layout.rows, lanes) else Order.SCATTERED

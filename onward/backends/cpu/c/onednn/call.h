@@ -1,7 +1,7 @@
 /* One call of a primitive. The inputs are its `Problem` and its two operands. */
 #include <stdio.h>
 
-#include "primitive.h"
+#include "onednn/primitive.h"
 
 const char *setup(void **state, size_t *scratch, int threads) {
     return (*state = calloc(1, sizeof(Primitive))) ? NULL : "out of memory";
@@ -17,7 +17,7 @@ const char *run(const Call *call) {
 
 void teardown(void *state) { release(state), free(state); }
 
-/* Writes what oneDNN calls the code that it would run, or nothing if it has none. */
+/* Writes the name of the implementation that oneDNN would use, or nothing if it has none. */
 EXPORT void implementation(const Problem *p, int threads, char *name, int room) {
     const int before = omp_get_max_threads();
     Primitive asking = {0}, *s = &asking;

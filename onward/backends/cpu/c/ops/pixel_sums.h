@@ -26,7 +26,7 @@ typedef struct {
     float *to;
 } List;
 
-/* `repeated` lanes were done by the call before: a last vector that would reach past the end steps back. */
+/* The last vector is moved back to stay in bounds, so its first `repeated` lanes are done already. */
 INLINE void sum_vectors(const List *l, const int has_factors, const int count, int channel, int repeated) {
     f32v sums[AT_ONCE] = {0};
     for (int entry = 0; entry < l->length; entry++) {
@@ -46,7 +46,7 @@ INLINE void sum_list(const List *l, const int has_factors) {
     for (; channel + AT_ONCE * LANES <= l->channels; channel += AT_ONCE * LANES)
         sum_vectors(l, has_factors, AT_ONCE, channel, 0);
     for (; l->channels >= LANES && channel < l->channels; channel += LANES) {
-        const int start = least(channel, l->channels - LANES);
+        const int start = imin(channel, l->channels - LANES);
         sum_vectors(l, has_factors, 1, start, channel - start);
     }
     for (; channel < l->channels; channel++) {

@@ -7,14 +7,14 @@ from onward.ir import Graph, Node, Value, emit, full
 from onward.ir.graph import NEXT
 from onward.ir.ops.collectives import CONTRIBUTION, SUM, is_collective
 
-# Outputs that keep the collectives alive, as the other ranks wait for them. Passes see them as new state.
+# The prefix of outputs that keep unread collectives alive, since the other ranks wait for them.
 KEPT = f"{NEXT}collective/"
 
 
 def order_collectives(graph: Graph, feeds: Collection[str], *, idle: bool) -> Graph:
-    """After: each collective has an attribute `order` that all ranks share, and no pass can drop or merge it.
+    """Gives each collective an attribute `order` that all ranks share. No later pass drops or merges one.
 
-    An `idle` rank has traced the step on stand-ins for rows. After, it adds nothing and reads no feed.
+    An `idle` rank has no rows, and traced the step on dummy ones. It is made to add zeros and read no feed.
     """
     _refuse_in_bodies(graph)
     order = {node: position for position, node in enumerate(_in_order(graph))}
@@ -38,13 +38,13 @@ def order_collectives(graph: Graph, feeds: Collection[str], *, idle: bool) -> Gr
 
 
 def describe_collectives(graph: Graph) -> list[str]:
-    """What must be equal on all ranks."""
+    """A description of each collective, which must be equal on all ranks."""
     nodes = sorted(filter(is_collective, graph.nodes), key=lambda node: node.attrs["order"])
     return [repr(node) for node in nodes]
 
 
 def _in_order(graph: Graph) -> list[Node]:
-    """Small sums as they were traced. Each bucket follows the last of them that it needs."""
+    """Small sums keep their traced order. Each bucket follows the last small sum that it depends on."""
     needs: dict[Node | None, int] = {None: -1}
     keys: dict[Node, tuple[int, int]] = {}
     latest = -1
@@ -60,7 +60,7 @@ def _in_order(graph: Graph) -> list[Node]:
 
 
 def _without_own_statistics(graph: Graph, feeds: Collection[str]) -> Graph:
-    """Drops the writes that would be made from the stand-ins, such as running statistics."""
+    """Drops the state updates that depend on the dummy rows, such as running statistics."""
     tainted = {graph.inputs[name] for name in feeds}
     for node in graph.nodes:
         if not node.outputs[0].static and not tainted.isdisjoint(node.operands):

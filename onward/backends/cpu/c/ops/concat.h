@@ -10,7 +10,7 @@ typedef struct {
 
 enum { WORTH_THREADS = 1 << 17 }; /* bytes */
 
-/* By bytes, since there may be a single row. */
+/* Threads split the bytes and not the rows, since there may be only one row. */
 static void copy(const Call *call, int part, int parts) {
     const Pieces *p = call->in[0];
     const int32_t *starts = TABLE(p, starts), row_bytes = starts[p->inputs];
@@ -18,7 +18,7 @@ static void copy(const Call *call, int part, int parts) {
     for (int row = own.start / row_bytes; row * row_bytes < own.end; row++)
         for (int i = 0; i < p->inputs; i++) {
             const int width = starts[i + 1] - starts[i], at = row * row_bytes + starts[i];
-            const int first = at < own.start ? own.start - at : 0, end = least(width, own.end - at);
+            const int first = at < own.start ? own.start - at : 0, end = imin(width, own.end - at);
             const char *piece = (const char *)call->in[1 + i] + row * width;
             if (first < end) memcpy((char *)call->out[0] + at + first, piece + first, end - first);
         }

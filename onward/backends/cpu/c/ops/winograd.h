@@ -17,9 +17,9 @@ typedef struct {
 
 enum { BEFORE = HEIGHT_BEFORE * WIDTH_BEFORE, AFTER = HEIGHT_AFTER * WIDTH_AFTER };
 enum { TAPS = TO_POINTS ? BEFORE : AFTER };
-enum { AHEAD = 48 }; /* each point is a stream of its own, more than a processor follows by itself */
+enum { AHEAD = 48 }; /* floats to prefetch; each point is a stream, too many for the hardware prefetcher */
 
-/* `repeated` lanes were done by the call before: a last vector that would reach past the end steps back. */
+/* The last vector is moved back to stay in bounds, so its first `repeated` lanes are done already. */
 INLINE void transform(const Tiles *p, const float *from, float *to, const int32_t *pixels, int repeated) {
     const ptrdiff_t channels = p->channels, stride = p->point_stride;
     const int overlaps = p->overlaps;
@@ -69,7 +69,7 @@ static void run_task(const Tiles *p, const Call *call, int image, int part) {
         float *to = (float *)call->out[0] + (TO_POINTS ? points : picture);
         const int32_t *pixels = TABLE(p, pixels_of_tiles) + tile * TAPS;
         for (int next = own.start; next < own.end; next += LANES) {
-            const int channel = least(next, own.end - LANES);
+            const int channel = imin(next, own.end - LANES);
             transform(p, from + channel, to + channel, pixels, next - channel);
         }
     }

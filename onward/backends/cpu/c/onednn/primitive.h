@@ -1,7 +1,7 @@
-/* One oneDNN primitive with two operands: a convolution, one of its gradients, or a matrix product.
+/* One oneDNN primitive with two operands: a convolution, one of its gradients, or a matmul.
 
    onednn.py lays out the `Problem`. The result is float32. A tensor that oneDNN may lay out as it likes is
-   reordered on the way in or out. Between `begin` and `end`, an operand serves until it is given again. */
+   reordered on the way in or out. Between `begin` and `end`, an operand is reused until it is given again. */
 #pragma once
 #include <dnnl.h>
 #include <stdlib.h>
@@ -9,7 +9,7 @@
 
 #include "arguments.h"
 
-enum { FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, PRODUCT };
+enum { FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, MATMUL };
 enum { FIRST, SECOND, RESULT, TENSORS, ALIGNMENT = 64 };
 
 typedef struct {
@@ -39,7 +39,7 @@ static const int roles[][TENSORS] = {
     [FORWARD] = {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST},
     [INPUT_GRADIENT] = {DNNL_ARG_DIFF_DST, DNNL_ARG_WEIGHTS, DNNL_ARG_DIFF_SRC},
     [WEIGHT_GRADIENT] = {DNNL_ARG_DIFF_DST, DNNL_ARG_SRC, DNNL_ARG_DIFF_WEIGHTS},
-    [PRODUCT] = {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST},
+    [MATMUL] = {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST},
 };
 
 /* After a failure the later calls are skipped. */
@@ -69,7 +69,7 @@ static dnnl_primitive_desc_t convolution(Primitive *s, const Problem *p, dnnl_me
     dnnl_dims_t strides, gaps, before, after;
     widen(strides, p, p->strides, axes), widen(gaps, p, p->gaps, axes);
     widen(before, p, p->before, axes), widen(after, p, p->after, axes);
-    /* A gradient wants to be told of the forward pass, in which both factors have the operands' type. */
+    /* A gradient needs the forward primitive as a hint, in which both inputs have the operands' type. */
     dnnl_memory_desc_t image = describe(s, p, x, 0, p->is_bfloat16);
     dnnl_memory_desc_t weights = describe(s, p, w, 1, p->is_bfloat16);
     dnnl_primitive_desc_t forward = NULL, made = NULL;
@@ -116,7 +116,7 @@ static dnnl_primitive_desc_t plan_for(Primitive *s, const Problem *p) {
     TRY(dnnl_primitive_attr_set_scratchpad_mode(attributes, dnnl_scratchpad_mode_user));
     for (int i = 0; i < TENSORS; i++)
         t[i] = describe(s, p, i, p->tensors[i].is_free, p->is_bfloat16 && i != RESULT);
-    if (p->kind == PRODUCT)
+    if (p->kind == MATMUL)
         TRY(dnnl_matmul_primitive_desc_create(&plan, s->engine, t[FIRST], t[SECOND], NULL, t[RESULT],
                                               attributes));
     else
@@ -176,7 +176,7 @@ static const char *end(Primitive *s) {
     free(s->block);
     if (s->status != dnnl_out_of_memory)
         return s->status ? "oneDNN cannot compute a convolution or product; use the portable target" : NULL;
-    if (s->scratchpad) s->status = dnnl_success; /* it is prepared, so the next call may fare better */
+    if (s->scratchpad) s->status = dnnl_success; /* it is prepared, so the next call may succeed */
     return "out of memory";
 }
 

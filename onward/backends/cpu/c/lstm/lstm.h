@@ -1,11 +1,11 @@
 /* The recurrence of a plain LSTM, forward or backward, as in backends/portable/cells.py.
 
    Each thread takes a part through all time steps: some rows of the batch, and some units of their states. Rows
-   do not meet. Parts with the same rows wait for each other once in a time step. */
+   are independent. Parts with the same rows wait for each other once in each time step. */
 #include <sched.h>
 
 #include "functions.h"
-#include "recurrence.h"
+#include "lstm/recurrence.h"
 
 typedef struct {
     int32_t steps, batch, width;
@@ -25,7 +25,7 @@ enum { G_GATES, G_BIAS, G_INITIAL_H, G_INITIAL_C };
 #define IN(which) ((const float *)call->in[which])
 #define OUT(which) ((float *)call->out[which])
 
-/* How many time steps a part has done. Each has two lines of the cache to itself. */
+/* How many time steps a part has done. The alignment prevents false sharing. */
 typedef struct {
     _Alignas(128) int steps;
 } Progress;
@@ -104,14 +104,14 @@ static void backward(const Sweep *s, const Call *call, const Part *p, int number
     const size_t units = p->units.end - p->units.start, bytes = units * sizeof(float);
     const int64_t *lengths = call->in[LENGTHS];
     const int is_first = t == s->steps - 1;
-    const float *product = scratch_at(call, p->result);
+    const float *dh_next = scratch_at(call, p->result);
     if (!is_first)
         multiply(call, p, number, OUT(G_GATES) + ((t + 1) * states + p->rows.start * width) * GATES, t);
-    for (size_t row = p->rows.start; row < p->rows.end; row++, product += units) {
+    for (size_t row = p->rows.start; row < p->rows.end; row++, dh_next += units) {
         const size_t own = row * width + p->units.start, at = t * states + own;
         float *cell = OUT(G_INITIAL_C) + own, *bias = OUT(G_BIAS) + row * width * GATES + p->units.start;
         if (t < 0) {
-            memcpy(OUT(G_INITIAL_H) + own, product, bytes);
+            memcpy(OUT(G_INITIAL_H) + own, dh_next, bytes);
             continue;
         }
         float *gates = OUT(G_GATES) + (t * states + row * width) * GATES + p->units.start;
@@ -121,7 +121,7 @@ static void backward(const Sweep *s, const Call *call, const Part *p, int number
             for (int i = 0; i < GATES; i++) memset(gates + i * width, 0, bytes);
             continue;
         }
-        const float *hidden = t == lengths[row] - 1 ? IN(G_LAST_H) + own : product;
+        const float *hidden = t == lengths[row] - 1 ? IN(G_LAST_H) + own : dh_next;
         if (t == lengths[row] - 1) memcpy(cell, IN(G_LAST_C) + own, bytes);
         size_t j = 0;
         for (; j + LANES <= units; j += LANES)

@@ -1,5 +1,5 @@
-/* The products of recurrence.h in float32, by the tiles of tile.h. */
-#include "recurrence.h"
+/* The matmuls of recurrence.h in float32, by the tiles of tile.h. */
+#include "lstm/recurrence.h"
 
 enum { CHAINS = 4 };
 
@@ -40,12 +40,12 @@ static void multiply(const Call *call, const Part *p, int number, const float *a
         for (int row = 0, height; row < rows; row += height) {
             height = tile_height(rows - row);
             s.a_rows = TABLE(p, a_rows) + row, s.addend_rows = s.c_rows = TABLE(p, c_rows) + row;
-            for (int column = first; column < least(first + group, columns); column += PANEL) {
+            for (int column = first; column < imin(first + group, columns); column += PANEL) {
                 const float *panel = scratch_at(call, p->weights) + (size_t)column * depth;
                 if (height == 1 && column + PANEL <= columns)
                     multiply_row(a + *s.a_rows, panel, depth, c + *s.c_rows + column);
                 else
-                    multiply_panel(&s, panel, height, column, least(PANEL, columns - column));
+                    multiply_panel(&s, panel, height, column, imin(PANEL, columns - column));
             }
         }
     }

@@ -1,4 +1,4 @@
-/* Fetches a block of a matrix, wherever its elements lie, and copies it into the order that tile.h reads. */
+/* Packs a block of a matrix with any layout into the order that tile.h reads, and prefetches the next. */
 #pragma once
 #include <string.h>
 
@@ -63,7 +63,7 @@ INLINE int are_adjacent(const int32_t *offsets, int count) {
     return !gaps;
 }
 
-/* Any square of up to LANES rows and columns. The lanes past its width get numbers that nobody uses. */
+/* Any square of up to LANES rows and columns. The lanes past its width are unspecified. */
 static void pack_square(float *to, ptrdiff_t stride, const Scattered *from) {
     const int height = from->height, width = from->width;
     const float *data = from->data;
@@ -71,7 +71,7 @@ static void pack_square(float *to, ptrdiff_t stride, const Scattered *from) {
     if (height == LANES && width > 1 && are_adjacent(rows, LANES)) {
         f32v square[LANES];
         UNROLLED for (int j = 0; j < LANES; j++)
-            square[j] = load(data + rows[0] + columns[least(j, width - 1)]);
+            square[j] = load(data + rows[0] + columns[imin(j, width - 1)]);
         transpose_square(square);
         UNROLLED for (int i = 0; i < LANES; i++) store(to + i * stride, square[i]);
         return;
@@ -85,7 +85,7 @@ static void pack_square(float *to, ptrdiff_t stride, const Scattered *from) {
     }
 }
 
-/* How many of the first entries come in whole vectors of neighbours. */
+/* How many of the first offsets form whole contiguous vectors. */
 static int in_vectors(const int32_t *offsets, int count) {
     int found = 0;
     while (found + LANES <= count && are_adjacent(offsets + found, LANES)) found += LANES;
@@ -118,32 +118,32 @@ static __attribute__((noinline)) void pack(float *to, ptrdiff_t stride, ptrdiff_
     for (int i = 0; i < from.height; i += LANES)
         for (int j = i < height ? width : 0; j < from.width; j += LANES) {
             Scattered square = {from.data, from.end, from.rows + i, from.columns + j,
-                                least(from.height - i, LANES), least(from.width - j, LANES)};
+                                imin(from.height - i, LANES), imin(from.width - j, LANES)};
             pack_square(TARGET(i, j), stride, &square);
         }
 }
 
 enum { LINE = 16 }; /* floats in a line of the cache */
 
-/* What is left to fetch of a block: runs of `length` floats. */
+/* What is left to prefetch of a block: runs of `length` floats. */
 typedef struct {
     const float *data;
     const int32_t *run, *end;
     int length, at, lines_at_once;
-} Upcoming;
+} Prefetch;
 
-/* For `calls` of `prefetch_some`. A block whose runs are short is left to the processor. */
-static Upcoming upcoming(Scattered from, int calls) {
+/* Spreads a block over `calls` calls of `prefetch_some`. Short runs are left to the hardware. */
+static Prefetch plan_prefetch(Scattered from, int calls) {
     const int by_rows =
         from.width >= LINE && from.columns[from.width - 1] - from.columns[0] == from.width - 1;
     const int32_t *along = by_rows ? from.columns : from.rows, *runs = by_rows ? from.rows : from.columns;
     const int length = by_rows ? from.width : from.height, count = by_rows ? from.height : from.width;
-    if (length < 2 * LINE || along[length - 1] - along[0] != length - 1 || !calls) return (Upcoming){0};
-    return (Upcoming){from.data + along[0], runs, runs + count, length, 0,
+    if (length < 2 * LINE || along[length - 1] - along[0] != length - 1 || !calls) return (Prefetch){0};
+    return (Prefetch){from.data + along[0], runs, runs + count, length, 0,
                       count * (round_up(length, LINE) / LINE) / calls + 1};
 }
 
-INLINE void prefetch_some(Upcoming *u) {
+INLINE void prefetch_some(Prefetch *u) {
     for (int line = 0; line < u->lines_at_once && u->run != u->end; line++) {
         __builtin_prefetch(u->data + *u->run + u->at, 0, 2);
         if ((u->at += LINE) >= u->length) u->at = 0, u->run++;

@@ -6,13 +6,22 @@ import pytest
 from onward import ir
 from onward.backends.cpu.compiler import find_machine
 from onward.backends.cpu.lowerings import onednn
-from onward.backends.cpu.lowerings.arguments import source_of
-from onward.backends.cpu.lowerings.matmul import contraction, planning
+from onward.backends.cpu.lowerings.matmul import kernel, planning
+from onward.backends.cpu.lowerings.sources import source_of
 from onward.backends.cpu.machine import Machine
 from onward.ir import op
 from onward.ir.ops.kernel import Kernel, call_kernel
-from tests.backends.cpu.harness import MACHINES, assert_agrees, finished, graph_for, needs_native, run
-from tests.backends.cpu.heavy import kernel_names, normal, seeds
+from tests.backends.cpu.harness import (
+    MACHINES,
+    assert_agrees,
+    finished,
+    graph_for,
+    kernel_names,
+    needs_native,
+    normal,
+    run,
+    seeds,
+)
 
 pytestmark = [needs_native, pytest.mark.usefixtures("without_loops")]
 
@@ -45,11 +54,11 @@ def test_gemm(seed):
         shape = sizes(rng, 3)
         shape[rng.integers(3)] *= int(rng.choice([1, 9]))
         native = assert_agrees(*gemm_case(rng, *shape), MACHINES[seed % len(MACHINES)])
-        assert kernel_names(native) == ["product"]
+        assert kernel_names(native) == ["matmul"]
 
 
 @pytest.mark.parametrize("seed", seeds(10, 150))
-def test_any_plan_gives_the_same_product(seed, monkeypatch):
+def test_any_plan_gives_the_same_matmul(seed, monkeypatch):
     """The planner picks most of these only for large shapes, or for many threads."""
     rng = np.random.default_rng(seed)
 
@@ -58,24 +67,24 @@ def test_any_plan_gives_the_same_product(seed, monkeypatch):
         parts = tuple(int(rng.integers(1, min(max(limit, 1), 4) + 1)) for limit in limits)
         return planning._plan(problem, machine, machine.threads, parts)
 
-    monkeypatch.setattr(contraction, "best_plan", random_plan)
-    monkeypatch.setattr(contraction, "_NEAR", 0)
+    monkeypatch.setattr(kernel, "best_plan", random_plan)
+    monkeypatch.setattr(kernel, "_NEAR", 0)
     monkeypatch.setattr(planning, "_WIDEST_BLOCK", 64)
     monkeypatch.setattr(planning, "_DEEPEST_BLOCK", 32)
     for _ in range(8):
         assert_agrees(*gemm_case(rng, *sizes(rng, 3)), MACHINES[seed % len(MACHINES)])
 
 
-ERRATIC_PACE = """
-#include "pace.h"
+ERRATIC_SHARES = """
+#include "matmul/balancing.h"
 static unsigned turn;
-#define adjust_shares(pace, team) turn++
-#define share_before(pace, thread, team) __builtin_pow((double)(thread) / (team), 0.3 + turn % 7 * 0.45)
+#define adjust_shares(balance, team) turn++
+#define share_before(balance, thread, team) __builtin_pow((double)(thread) / (team), 0.3 + turn % 7 * 0.45)
 """
 
 
 @pytest.mark.parametrize("seed", seeds(3, 60))
-def test_no_bit_depends_on_the_pace_of_the_threads(seed, monkeypatch):
+def test_no_bit_depends_on_the_speed_of_the_threads(seed, monkeypatch):
     rng, machine = np.random.default_rng(seed), find_machine(2 + seed % 3)
     if machine.lanes < 8:
         pytest.skip("needs AVX2")
@@ -83,7 +92,7 @@ def test_no_bit_depends_on_the_pace_of_the_threads(seed, monkeypatch):
         graph, arrays = gemm_case(rng, *(size * int(rng.choice([1, 3, 7])) for size in sizes(rng, 3)))
         expected = run(finished(graph, machine), arrays, machine.threads)["y0"]
         with monkeypatch.context() as patch:
-            patch.setattr(contraction, "source_of", partial(source_of, definitions=ERRATIC_PACE))
+            patch.setattr(kernel, "source_of", partial(source_of, definitions=ERRATIC_SHARES))
             erratic = finished(graph, machine)
         assert all(
             run(erratic, arrays, machine.threads)["y0"].tobytes() == expected.tobytes() for _ in range(7)
@@ -92,16 +101,16 @@ def test_no_bit_depends_on_the_pace_of_the_threads(seed, monkeypatch):
 
 SHARES = """
 #include "kernel.h"
-#include "pace.h"
+#include "matmul/balancing.h"
 const char *run(const Call *call) {
-    static Pace pace;
+    static Balance balance;
     const float *slowness = call->in[0];
     for (int round = 0; round < 50; round++) {
         for (int i = 0; i < 3; i++) {
-            const double share = share_before(&pace, i + 1, 3) - share_before(&pace, i, 3);
-            ((float *)call->out[0])[i] = share, pace.laps[i] = (Lap){share, share * slowness[i]};
+            const double share = share_before(&balance, i + 1, 3) - share_before(&balance, i, 3);
+            ((float *)call->out[0])[i] = share, balance.timings[i] = (Timing){share, share * slowness[i]};
         }
-        adjust_shares(&pace, 3);
+        adjust_shares(&balance, 3);
     }
     return NULL;
 }
@@ -188,7 +197,7 @@ def test_attention_heads_are_not_copied():
         return (q @ k.mT @ v).moveaxis(1, 2).reshape((18, 32)) @ weights
 
     arrays = normal(np.random.default_rng(0), packed=(18, 96), weights=(32, 5))
-    assert kernel_names(assert_agrees(graph_for(attend, arrays), arrays, MACHINES[0])) == ["product"] * 3
+    assert kernel_names(assert_agrees(graph_for(attend, arrays), arrays, MACHINES[0])) == ["matmul"] * 3
 
 
 @pytest.mark.parametrize(("factor", "kernels"), [(0.3, 1), (-8, 1), (1e-30, 3)])
@@ -203,7 +212,7 @@ def test_state_accumulates_in_place(shape):
     m, n, k = shape
     arrays = normal(np.random.default_rng(0), a=(m, k), b=(k, n), total=(m, n))
     graph = graph_for(lambda a, b, total: {"next.total": op.Gemm(a, b, total, beta=0.5)}, arrays)
-    assert kernel_names(assert_agrees(graph, arrays, MACHINES[0])) == ["product"]
+    assert kernel_names(assert_agrees(graph, arrays, MACHINES[0])) == ["matmul"]
 
 
 def test_a_nan_stays_in_its_row_and_column():

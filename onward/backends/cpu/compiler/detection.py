@@ -1,4 +1,4 @@
-"""What this processor can do, and what oneDNN does on it."""
+"""Detects this processor's features, and asks oneDNN which implementations it has for them."""
 
 import ctypes
 import sys

@@ -56,7 +56,7 @@ INLINE void pool(Tensors t, long image, long place, const long at[3], float shar
     f32v g = LOAD(t.g + place, n), y = MAXIMUM ? LOAD(t.y + place, n) : g;
     EACH_TAP {
         f32v d = g * share;
-        if (MAXIMUM) { /* the first maximum takes it all */
+        if (MAXIMUM) { /* the first maximum gets the whole gradient */
             f32v x = LOAD(t.x + image + TAP, n);
             i32v wins = (x == y) | (x != x);
             d = (f32v)((i32v)g & wins), g = (f32v)((i32v)g & ~wins);

@@ -5,8 +5,17 @@ from onward import ir, passes
 from onward.backends.cpu.lowerings.recurrence import Recurrence
 from onward.backends.cpu.machine import Machine
 from onward.errors import DataError
-from tests.backends.cpu.harness import MACHINES, assert_agrees, finished, graph_for, needs_native, run
-from tests.backends.cpu.heavy import kernel_names, normal, seeds
+from tests.backends.cpu.harness import (
+    MACHINES,
+    assert_agrees,
+    finished,
+    graph_for,
+    kernel_names,
+    needs_native,
+    normal,
+    run,
+    seeds,
+)
 
 pytestmark = [needs_native, pytest.mark.usefixtures("without_loops")]
 

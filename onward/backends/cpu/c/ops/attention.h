@@ -1,22 +1,22 @@
-/* Attention and its gradient, a block of scores at a time. attention/kernels.py lays out the arguments.
+/* Flash attention and its gradient, a block of scores at a time. attention.py lays out the arguments.
 
-   The backward pass computes the scores again, to the same bits. Both skip the keys at either end that the mask
-   rules out. Each task writes places of its own, so it does not matter which thread takes it. */
+   The backward pass recomputes the scores, bit for bit. Both skip the keys at either end that the mask
+   rules out. Tasks write to separate elements, so it does not matter which thread takes it. */
 #include "functions.h"
-#include "tile.h"
-#include "packing.h"
+#include "matmul/tile.h"
+#include "matmul/packing.h"
 
 enum { Q, K, V, G, OPERANDS }; /* `G` is the result's gradient */
 
 typedef struct {
     int32_t heads, queries, keys, size, value_size;
-    int32_t parts; /* of a head: they take turns with its queries, or backward with its keys */
-    int32_t is_backward, has_mask, mends;
+    int32_t parts; /* tasks per head; they split its queries, or its keys in the backward pass */
+    int32_t is_backward, has_mask, zero_nan_rows;
     float scale;
     int32_t per_thread, packed, stride; /* floats of scratch memory; of a packed operand; of a row of scores */
     int32_t sizes[OPERANDS];
     Layout operands[OPERANDS], mask, results[3];
-    Table counting, score_rows; /* multiples of one, and of the stride */
+    Table counting, score_rows; /* 0, 1, 2, ... and the multiples of the stride */
 } Attention;
 
 /* The inputs after the operands. `SAVED` holds each query's largest score and the inverse of its sum. */
@@ -31,7 +31,7 @@ typedef struct {
 
 INLINE int length(Range r) { return r.end - r.start; }
 INLINE Range within(Range a, Range b) {
-    return (Range){a.start > b.start ? a.start : b.start, least(a.end, b.end)};
+    return (Range){a.start > b.start ? a.start : b.start, imin(a.end, b.end)};
 }
 
 INLINE int width_of(const Attention *p, int operand) { return operand < V ? p->size : p->value_size; }
@@ -74,8 +74,8 @@ static void multiply(Scattered a, Panels b, float *c, const int32_t *c_rows, flo
     s.in_runs = in_vectors(a.columns, a.width);
     for (int left = a.height; left > 0; left -= ROWS, s.a_rows += ROWS, s.addend_rows = s.c_rows += ROWS)
         for (int column = 0; column < b.width; column += PANEL)
-            multiply_panel(&s, b.first + column / PANEL * b.apart, least(ROWS, left), column,
-                           least(PANEL, b.width - column));
+            multiply_panel(&s, b.first + column / PANEL * b.apart, imin(ROWS, left), column,
+                           imin(PANEL, b.width - column));
 }
 
 static Scattered block_at(const Attention *p, const float *scores, int queries, int keys) {
@@ -93,7 +93,7 @@ static Range keys_for(Head h, Range queries) {
     Range keys = {h.p->keys, 0};
     for (int query = queries.start; query < queries.end; query++) {
         const int row = (int)(mask_of(h, query) - (const float *)h.call->in[MASK]) / h.p->keys;
-        keys = (Range){least(keys.start, firsts[row]), -least(-keys.end, -ends[row])};
+        keys = (Range){imin(keys.start, firsts[row]), -imin(-keys.end, -ends[row])};
     }
     return (Range){keys.start / PANEL * PANEL, keys.end};
 }
@@ -105,8 +105,8 @@ INLINE f32v masked(const float *scores, const float *mask, int j, int count) {
     return select_f32(first_lanes(count - j), x, splat_f32(-INF));
 }
 
-/* Turns scores into weights that lack the factor `saved[1]`. That is zero for a mended row. */
-static void exponentiate(float *scores, const float *mask, int count, int mends, float saved[2]) {
+/* Turns scores into weights that lack the factor `saved[1]`. That is zero for a zeroed NaN row. */
+static void exponentiate(float *scores, const float *mask, int count, int zero_nan_rows, float saved[2]) {
     f32v largest = splat_f32(-INF), sum = {0};
     for (int j = 0; j < count; j += LANES) {
         const f32v x = masked(scores, mask, j, count);
@@ -118,7 +118,7 @@ static void exponentiate(float *scores, const float *mask, int count, int mends,
         store(scores + j, y), sum += y;
     }
     saved[0] = largest[0], saved[1] = 1 / across_sum(sum)[0];
-    if (mends && saved[1] != saved[1]) saved[1] = 0, memset(scores, 0, count * sizeof(float));
+    if (zero_nan_rows && saved[1] != saved[1]) saved[1] = 0, memset(scores, 0, count * sizeof(float));
 }
 
 static void forward(Head h, int part, float *scratch) {
@@ -129,19 +129,19 @@ static void forward(Head h, int part, float *scratch) {
     float *scores = scratch + 2 * (size_t)p->packed;
     float *result = MATRIX((float *)h.call->out[0], p, results[0], h.head);
     for (int first = part * FORWARD_QUERIES; first < p->queries; first += p->parts * FORWARD_QUERIES) {
-        const Range queries = {first, least(first + FORWARD_QUERIES, p->queries)}, keys = keys_for(h, queries);
+        const Range queries = {first, imin(first + FORWARD_QUERIES, p->queries)}, keys = keys_for(h, queries);
         const int32_t *result_rows = TABLE(p, results[0].rows) + first;
         float *saved = (float *)h.call->out[1] + 2 * ((size_t)h.head * p->queries + first);
         for (int key = keys.start; key < keys.end; key += KEYS)
-            multiply(rows_of(h, Q, queries), columns_of(k, key, least(KEYS, keys.end - key)), scores + key,
+            multiply(rows_of(h, Q, queries), columns_of(k, key, imin(KEYS, keys.end - key)), scores + key,
                      TABLE(p, score_rows), p->scale, 0);
         for (size_t i = 0; i < length(queries); i++) {
             const float *mask = mask_of(h, first + i);
             exponentiate(scores + i * p->stride + keys.start, mask ? mask + keys.start : NULL, length(keys),
-                         p->mends, saved + 2 * i);
+                         p->zero_nan_rows, saved + 2 * i);
         }
         for (int key = keys.start; key < keys.end; key += KEYS)
-            multiply(block_at(p, scores + key, length(queries), least(KEYS, keys.end - key)), from_row(v, key),
+            multiply(block_at(p, scores + key, length(queries), imin(KEYS, keys.end - key)), from_row(v, key),
                      result, result_rows, 1, key > keys.start);
         for (int i = 0; i < length(queries); i++) {
             float *row = result + result_rows[i];
@@ -175,13 +175,13 @@ static void backward(Head h, int part, float *scratch) {
     float *weights = scratch + 5 * room, *gradients = weights + BACKWARD_QUERIES * p->stride;
     float *dq = cleared(h, Q, (size_t)part * p->heads * p->queries * p->size, (Range){0, p->queries});
     for (int start = part * KEYS; start < p->keys; start += p->parts * KEYS) {
-        const Range own = {start, least(start + KEYS, p->keys)};
+        const Range own = {start, imin(start + KEYS, p->keys)};
         const Panels k = packed(scratch, rows_of(h, K, own));
         const Panels k_across = packed(scratch + room, transposed(rows_of(h, K, own)));
         const Panels v_across = packed(scratch + 2 * room, transposed(rows_of(h, V, own)));
         float *dk = cleared(h, K, 0, own), *dv = cleared(h, V, 0, own);
         for (int first = 0; first < p->queries; first += BACKWARD_QUERIES) {
-            const Range queries = {first, least(first + BACKWARD_QUERIES, p->queries)};
+            const Range queries = {first, imin(first + BACKWARD_QUERIES, p->queries)};
             const Range keys = within(own, keys_for(h, queries));
             const int skipped = keys.start - start, count = length(keys);
             if (count <= 0) continue;

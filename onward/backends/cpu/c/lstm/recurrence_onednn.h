@@ -1,6 +1,6 @@
-/* The products of recurrence.h by oneDNN, in float32 or bfloat16. Each part has a primitive on one thread. */
-#include "primitive.h"
-#include "recurrence.h"
+/* The matmuls of recurrence.h by oneDNN, in float32 or bfloat16. Each part has a primitive on one thread. */
+#include "onednn/primitive.h"
+#include "lstm/recurrence.h"
 
 typedef struct {
     int count;

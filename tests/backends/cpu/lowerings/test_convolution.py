@@ -14,8 +14,17 @@ from onward.backends.cpu.machine import Machine
 from onward.backends.portable.winograd import Tiling
 from onward.ir import op
 from onward.ir.ops.gradients import conv_input_gradient, conv_weight_gradient, conv_window
-from tests.backends.cpu.harness import MACHINES, assert_agrees, finished, graph_for, needs_native, run
-from tests.backends.cpu.heavy import kernel_names, normal, seeds
+from tests.backends.cpu.harness import (
+    MACHINES,
+    assert_agrees,
+    finished,
+    graph_for,
+    kernel_names,
+    needs_native,
+    normal,
+    run,
+    seeds,
+)
 
 pytestmark = [needs_native, pytest.mark.usefixtures("without_loops")]
 # Either side may take Winograd's form, whose error has its own bound below.

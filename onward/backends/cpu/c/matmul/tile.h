@@ -1,4 +1,4 @@
-/* The heart of every product: a tile of the result, up to ROWS rows of VECTORS vectors, held in registers. */
+/* The matmul microkernel: a tile of the result, up to ROWS rows of VECTORS vectors, held in registers. */
 #pragma once
 #include <string.h>
 
@@ -13,7 +13,7 @@ typedef struct {
     const int32_t *a_rows, *addend_rows, *c_rows; /* where each row starts */
     const int32_t *inner;                         /* where the terms of a sum lie in a row of `a` */
     int depth;                                    /* how many there are */
-    int in_runs;                                  /* how many of the first come in runs of RUN neighbours */
+    int in_runs;                                  /* how many of the first come in contiguous runs of RUN */
     float alpha, beta;
 } Strip;
 
@@ -63,7 +63,7 @@ INLINE void multiply_tile(const int rows, const int vectors, const Strip *s, con
         UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = (f32v){0};
     }
     const int32_t *inner = s->inner, *end = inner + s->depth;
-    /* One look at the table serves a run. Only the whole tile is worth the time to compile that. */
+    /* One table lookup serves a whole run. Only the full-size tile is worth the compile time. */
     if (rows == ROWS && vectors == VECTORS)
         for (const int32_t *runs_end = inner + s->in_runs; inner != runs_end; inner += RUN) {
             const ptrdiff_t k = *inner;
@@ -115,8 +115,8 @@ typedef void Tile(const Strip *, const float *panel, int height, int column, int
 EACH_TILE(DEFINE_TILE)
 static Tile *const tiles[] = {EACH_TILE(NAME_TILE)};
 
-/* Of the next tile, with so many rows left. A tile of two rows has too few sums to hide their latency. */
-INLINE int tile_height(int left) { return left == 8 ? 4 : least(ROWS, left); }
+/* The next tile's height. It avoids a last tile of two rows, which has too few sums to hide latency. */
+INLINE int tile_height(int left) { return left == 8 ? 4 : imin(ROWS, left); }
 
 /* `panel` is `depth` rows of PANEL floats. */
 INLINE void multiply_panel(const Strip *s, const float *panel, int height, int column, int width) {

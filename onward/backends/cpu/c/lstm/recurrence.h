@@ -1,7 +1,7 @@
-/* One thread's share of the product in each time step of a sweep: some rows by some columns of the weights. */
+/* One thread's share of the matmul in each time step of an LSTM: some rows by some columns of the weights. */
 #pragma once
-#include "tile.h"
-#include "packing.h"
+#include "matmul/tile.h"
+#include "matmul/packing.h"
 
 typedef struct {
     Range rows, units; /* of the batch, and of the hidden state */
@@ -9,8 +9,8 @@ typedef struct {
     int32_t rounds;                   /* whether the left operand is rounded to bfloat16 */
     int32_t weights, left, result;    /* where each starts in the scratch memory, in floats */
     Table inner, outer;               /* the layout of its weights */
-    Table counting, a_rows, c_rows;   /* multiples of one, and of a row of the left operand and of the result */
-    Table problem;                    /* for oneDNN, if that multiplies */
+    Table counting, a_rows, c_rows;   /* 0, 1, 2, ... and the row offsets of the left operand and the result */
+    Table problem;                    /* if oneDNN does the matmul */
 } Part;
 
 INLINE int rows_of(const Part *p) { return p->rows.end - p->rows.start; }

@@ -1,24 +1,24 @@
 /* c = alpha * a @ b + beta * addend, for batches of matrices whose elements are found through tables.
 
-   The inputs are the arguments, a, b and the addend. products/contraction.py plans the work. Every sum is
+   The inputs are the arguments, a, b and the addend. planning.py plans the work. Every sum is
    taken in an order that the plan fixes, whichever thread takes it. */
-#include "pace.h"
-#include "tile.h"
-#include "packing.h"
+#include "matmul/balancing.h"
+#include "matmul/tile.h"
+#include "matmul/packing.h"
 
 typedef struct {
     int32_t batches, height, width, depth;
-    int32_t threads, row_parts, depth_parts; /* how one product is cut into tasks */
+    int32_t threads, row_parts, depth_parts; /* how one matmul is cut into tasks */
     int32_t cuts_columns, cut_unit;          /* how two threads share a task: by columns or else by rows */
     int32_t block_width, block_depth;        /* of the block of b that stays in the cache */
-    int32_t packs_a;                         /* if its rows are slow to read where they lie */
-    int32_t packed_row;                      /* their distance once they are packed */
+    int32_t packs_a;                         /* if its rows are slow to read in place */
+    int32_t packed_row;                      /* their stride once they are packed */
     int32_t staged;                          /* if the sums go to the scratch memory first, and then to c */
     int32_t a_size, b_size;
     float alpha, beta;
     Layout a, b, c, addend;
-    Table staged_rows, packed_rows, counting; /* multiples of a row of each, and of one */
-} Product;
+    Table staged_rows, packed_rows, counting; /* the row offsets of each, and 0, 1, 2, ... */
+} Matmul;
 
 enum { BLOCK_HEIGHT = 48 }; /* a multiple of ROWS and of LANES */
 enum { SMALL_BLOCK = 1 << 15 }; /* floats; two such blocks of b fit into the cache */
@@ -36,29 +36,29 @@ typedef struct {
     int width; /* of all its blocks but the last */
 } Block;
 
-static size_t packed_b(const Product *p) { return round_up(p->block_width * p->block_depth, 16); }
-static size_t per_thread(const Product *p) { return packed_b(p) + BLOCK_HEIGHT * p->packed_row; }
-static size_t staged_row(const Product *p) { return round_up(p->width, LANES); }
+static size_t packed_b(const Matmul *p) { return round_up(p->block_width * p->block_depth, 16); }
+static size_t per_thread(const Matmul *p) { return packed_b(p) + BLOCK_HEIGHT * p->packed_row; }
+static size_t staged_row(const Matmul *p) { return round_up(p->width, LANES); }
 
-static float *stage_of(const Product *p, const Call *call, int batch, int part) {
+static float *stage_of(const Matmul *p, const Call *call, int batch, int part) {
     size_t matrix = (size_t)batch * p->depth_parts + part;
     return (float *)call->scratch + p->threads * per_thread(p) + matrix * p->height * staged_row(p);
 }
 
-static Range from(int start, int most, Range all) { return (Range){start, least(start + most, all.end)}; }
+static Range from(int start, int most, Range all) { return (Range){start, imin(start + most, all.end)}; }
 
-static int cut_length(const Product *p) { return p->cuts_columns ? p->width : p->height; }
+static int cut_length(const Matmul *p) { return p->cuts_columns ? p->width : p->height; }
 
-/* Where this share of the work ends. There is one copy of the code, so that neighbours round alike. */
-static __attribute__((noinline)) int64_t cut_at(const Product *p, double share) {
+/* Where this share of the work ends. Not inlined, so that neighbouring threads round alike. */
+static __attribute__((noinline)) int64_t cut_at(const Matmul *p, double share) {
     const int64_t length = cut_length(p), tasks = (int64_t)p->batches * p->depth_parts * p->row_parts;
     const int64_t at = share * length * tasks + 0.5;
     const int within = at % length, below = within / p->cut_unit * p->cut_unit;
-    const int above = least(below + p->cut_unit, length);
+    const int above = imin(below + p->cut_unit, length);
     return at - within + (within - below < above - within ? below : above);
 }
 
-static Block first_block(const Product *p, Span span, int task) {
+static Block first_block(const Matmul *p, Span span, int task) {
     const int64_t length = cut_length(p), start = span.start - task * length, end = span.end - task * length;
     const Range own = {start > 0 ? start : 0, end < length ? end : length};
     const int matrix = task / p->row_parts;
@@ -73,8 +73,8 @@ static Block first_block(const Product *p, Span span, int task) {
     return b;
 }
 
-/* Its task is -1 after the last. */
-static Block next_block(const Product *p, Span span, Block b) {
+/* After the last block, it returns one whose task is -1. */
+static Block next_block(const Matmul *p, Span span, Block b) {
     const int sums_go_on = b.depth.end < b.all_depth.end;
     if (!sums_go_on && b.columns.end == b.all_columns.end)
         return (b.task + 1L) * cut_length(p) < span.end ? first_block(p, span, b.task + 1) : (Block){-1};
@@ -84,14 +84,14 @@ static Block next_block(const Product *p, Span span, Block b) {
 }
 
 /* Up to BLOCK_HEIGHT rows from `row` on. */
-static Scattered part_of_a(const Product *p, const Call *call, const Block *b, int row) {
+static Scattered part_of_a(const Matmul *p, const Call *call, const Block *b, int row) {
     const float *a = call->in[1];
     return (Scattered){MATRIX(a, p, a, b->batch), a + p->a_size,
                        TABLE(p, a.rows) + row, TABLE(p, a.columns) + b->depth.start,
-                       least(BLOCK_HEIGHT, b->rows.end - row), b->depth.end - b->depth.start};
+                       imin(BLOCK_HEIGHT, b->rows.end - row), b->depth.end - b->depth.start};
 }
 
-static Scattered part_of_b(const Product *p, const Call *call, const Block *b) {
+static Scattered part_of_b(const Matmul *p, const Call *call, const Block *b) {
     const float *data = call->in[2];
     return (Scattered){MATRIX(data, p, b, b->batch), data + p->b_size,
                        TABLE(p, b.rows) + b->depth.start, TABLE(p, b.columns) + b->columns.start,
@@ -99,7 +99,7 @@ static Scattered part_of_b(const Product *p, const Call *call, const Block *b) {
 }
 
 /* The block's first rows of the result, and of what is added to them. */
-static Strip first_strip(const Product *p, const Call *call, const Block *b) {
+static Strip first_strip(const Matmul *p, const Call *call, const Block *b) {
     Strip s = {.depth = b->depth.end - b->depth.start, .alpha = p->alpha};
     s.addend = s.c = p->staged ? stage_of(p, call, b->batch, b->depth_part)
                                : MATRIX((float *)call->out[0], p, c, b->batch);
@@ -114,22 +114,22 @@ static Strip first_strip(const Product *p, const Call *call, const Block *b) {
     return s;
 }
 
-/* What is needed next, of `b` or else of `next` if there is one, arrives bit by bit meanwhile. */
-static void multiply_block(const Product *p, const Call *call, const Block *b, const Block *next,
+/* While it computes, it prefetches the next rows of this block, or else the `next` block. */
+static void multiply_block(const Matmul *p, const Call *call, const Block *b, const Block *next,
                            float *packed) {
     const Range columns = b->columns, rows = b->rows;
     const int panels = round_up(columns.end - columns.start, PANEL) / PANEL;
     Strip s = first_strip(p, call, b);
     pack(packed, PANEL, PANEL * s.depth, part_of_b(p, call, b));
-    Upcoming next_b = {0};
+    Prefetch next_b = {0};
     if (next && packed_b(p) <= SMALL_BLOCK)
-        next_b = upcoming(part_of_b(p, call, next), panels * ((rows.end - rows.start) / ROWS));
+        next_b = plan_prefetch(part_of_b(p, call, next), panels * ((rows.end - rows.start) / ROWS));
     for (int row = rows.start; row < rows.end; row += BLOCK_HEIGHT) {
         const Scattered a = part_of_a(p, call, b, row);
         const int is_last = row + BLOCK_HEIGHT >= rows.end, count = panels * (a.height / ROWS);
-        Upcoming next_a = {0};
-        if (!is_last) next_a = upcoming(part_of_a(p, call, b, row + BLOCK_HEIGHT), count);
-        if (is_last && next) next_a = upcoming(part_of_a(p, call, next, next->rows.start), count);
+        Prefetch next_a = {0};
+        if (!is_last) next_a = plan_prefetch(part_of_a(p, call, b, row + BLOCK_HEIGHT), count);
+        if (is_last && next) next_a = plan_prefetch(part_of_a(p, call, next, next->rows.start), count);
         s.a = a.data, s.a_rows = a.rows, s.inner = a.columns;
         if (p->packs_a) {
             pack(packed + packed_b(p), p->packed_row, PANEL, a);
@@ -141,7 +141,7 @@ static void multiply_block(const Product *p, const Call *call, const Block *b, c
             const float *panel = packed;
             for (int column = columns.start; column < columns.end; column += PANEL) {
                 prefetch_some(&next_a), prefetch_some(&next_b);
-                multiply_panel(&s, panel, height, column, least(PANEL, columns.end - column));
+                multiply_panel(&s, panel, height, column, imin(PANEL, columns.end - column));
                 panel += PANEL * s.depth;
             }
             s.a_rows += height, s.addend_rows += height, s.c_rows += height;
@@ -149,7 +149,7 @@ static void multiply_block(const Product *p, const Call *call, const Block *b, c
     }
 }
 
-static __attribute__((noinline)) void run_tasks(const Product *p, const Call *call, Span span, float *packed) {
+static __attribute__((noinline)) void run_tasks(const Matmul *p, const Call *call, Span span, float *packed) {
     for (Block block = first_block(p, span, span.start / cut_length(p)); block.task >= 0;) {
         const Block next = next_block(p, span, block);
         multiply_block(p, call, &block, next.task >= 0 ? &next : NULL, packed);
@@ -158,8 +158,8 @@ static __attribute__((noinline)) void run_tasks(const Product *p, const Call *ca
 }
 
 /* Adds up the staged parts of up to LANES rows, and writes them to their places in c. */
-static __attribute__((noinline)) void deliver(const Product *p, const Call *call, int batch, int row) {
-    const int height = least(LANES, p->height - row), width = p->width;
+static __attribute__((noinline)) void write_back(const Matmul *p, const Call *call, int batch, int row) {
+    const int height = imin(LANES, p->height - row), width = p->width;
     const size_t stride = staged_row(p);
     float *sums = stage_of(p, call, batch, 0) + row * stride, *c = call->out[0];
     for (int part = 1; part < p->depth_parts; part++) {
@@ -169,7 +169,7 @@ static __attribute__((noinline)) void deliver(const Product *p, const Call *call
     }
     const int32_t *columns = TABLE(p, addend.columns);
     const float beta = p->beta;
-    int varies = 0; /* a bias does not, if the product was turned */
+    int varies = 0; /* a bias is constant along a row if the matmul was transposed */
     for (int j = 0; beta && j < width; j++) varies |= columns[j];
     for (int i = 0; beta && i < height; i++) {
         const float *addend = ROW((const float *)call->in[3], p, addend, batch, row + i);
@@ -193,38 +193,38 @@ static __attribute__((noinline)) void deliver(const Product *p, const Call *call
 }
 
 const char *run(const Call *call) {
-    const Product *p = call->in[0];
-    static __thread Pace of_this_caller;
-    Pace *pace = &of_this_caller;
-    int paced = 0;
+    const Matmul *p = call->in[0];
+    static __thread Balance of_this_caller;
+    Balance *balance = &of_this_caller;
+    int balanced = 0;
     const int bands = round_up(p->height, LANES) / LANES;
     if (p->threads == 1) { /* even a team of one costs a system call */
         run_tasks(p, call, (Span){0, cut_at(p, 1)}, call->scratch);
         for (int band = 0; p->staged && band < p->batches * bands; band++)
-            deliver(p, call, band / bands, band % bands * LANES);
+            write_back(p, call, band / bands, band % bands * LANES);
         return NULL;
     }
 #pragma omp parallel num_threads(call->threads)
     {
-        const int thread = omp_get_thread_num(), team = least(omp_get_num_threads(), p->threads);
+        const int thread = omp_get_thread_num(), team = imin(omp_get_num_threads(), p->threads);
         float *packed = (float *)call->scratch + thread * per_thread(p);
         if (thread < team) {
-            const Span span = {cut_at(p, share_before(pace, thread, team)),
-                               cut_at(p, share_before(pace, thread + 1, team))};
+            const Span span = {cut_at(p, share_before(balance, thread, team)),
+                               cut_at(p, share_before(balance, thread + 1, team))};
             const double start = omp_get_wtime();
             if (span.start < span.end) run_tasks(p, call, span, packed);
-            record_lap(pace, thread, span.end - span.start, start);
+            record_timing(balance, thread, span.end - span.start, start);
         }
-        if (!thread && team == omp_get_num_threads()) paced = team;
+        if (!thread && team == omp_get_num_threads()) balanced = team;
         if (p->staged) {
 #pragma omp barrier
 #pragma omp for schedule(static) nowait
             for (int band = 0; band < p->batches * bands; band++)
-                deliver(p, call, band / bands, band % bands * LANES);
+                write_back(p, call, band / bands, band % bands * LANES);
         }
     }
 #ifdef HAS_VFMADD /* elsewhere the compiler might round one tile's sums unlike another's */
-    adjust_shares(pace, paced);
+    adjust_shares(balance, balanced);
 #endif
     return NULL;
 }

@@ -1,0 +1,1 @@
+"""Passes for steps that run on several ranks."""
