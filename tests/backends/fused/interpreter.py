@@ -1,0 +1,80 @@
+"""Runs a graph of the fused CUDA backend on the CPU.
+
+Triton's interpreter runs the kernels, PyTorch stands in for cuDNN, and the CPU provider runs the rest.
+"""
+
+import importlib.util
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from onward import ir, passes
+from onward.backends.cuda.calls import Launch
+from onward.ir.ops.kernel import kernel_of
+from onward.ir.types import BFLOAT16
+from onward.runtime import Program, Segment
+
+_FOLDER = tempfile.TemporaryDirectory()
+
+
+def run(graph, arrays):
+    known = {value: arrays[name] for name, value in graph.inputs.items()}
+
+    def array(value):
+        return known[value] if value in known else ir.array_of(value)
+
+    for node in graph.nodes:
+        operands = [np.array(array(x), order="C") for x in node.operands]
+        if kernel := kernel_of(node):
+            # Ones in every bit are NaN as floats, so that an element which no call writes shows.
+            results = [np.full(y.nbytes, 255, np.uint8).view(y.dtype).reshape(y.shape) for y in node.outputs]
+            call_kernel(kernel, [*operands, *results])
+        else:
+            results = _run_standard(node, operands)
+        known.update(zip(node.outputs, results, strict=True))
+    return {name: array(value) for name, value in graph.outputs.items()}
+
+
+def call_kernel(kernel, buffers):
+    """`buffers` holds the node's inputs and then its outputs, which are written in place."""
+    tensors = [_tensor(array) for array in buffers]
+    for call in kernel.calls:
+        arguments = [tensors[position] for position in call.buffers]
+        if isinstance(call, Launch):
+            with np.errstate(all="ignore"):
+                getattr(_module(kernel.source), call.function)[call.grid](*arguments)
+        else:
+            from tests.backends.fused.cudnn_twin import convolve
+
+            convolve(call, *arguments)
+
+
+def _tensor(array):
+    flat = array.reshape(-1)
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(flat.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(flat)
+
+
+@cache
+def _module(source):
+    """Triton reads a function's source from its file."""
+    path = Path(_FOLDER.name, f"kernel{_module.cache_info().currsize}.py")
+    path.write_text(source)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def _run_standard(node, operands):
+    fed = {f"x{i}": (x, array) for i, (x, array) in enumerate(zip(node.operands, operands, strict=True))}
+    inputs = {name: ir.placeholder(x.type) for name, (x, _) in fed.items() if not x.static}
+    new = iter(inputs.get(name, x) for name, (x, _) in fed.items())
+    outputs = ir.replay(node, [None if x is None else next(new) for x in node.inputs])
+    alone = passes.fall_back_to_float32(ir.Graph(inputs, {f"y{i}": y for i, y in enumerate(outputs)}))
+    program = Program([Segment(alone)], {}, 1)
+    program.run({name: fed[name][1] for name in inputs})
+    return [program.result(name) for name in alone.outputs]
