@@ -2,8 +2,8 @@
 
 import onnx_ir
 
-from onward.frontend.imported.analysis.analysis import Analysis
 from onward.frontend.imported.analysis.randomness import find_drops
+from onward.frontend.imported.analysis.results import Analysis
 from onward.frontend.imported.analysis.structure import data_inputs, operand, origin
 from onward.frontend.imported.files.tensors import Payload, all_graphs, clone, description, replace_payloads
 from onward.frontend.imported.surgery.cutting import remove_unused

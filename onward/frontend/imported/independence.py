@@ -8,8 +8,8 @@ import onnx_ir
 
 from onward.backends import BackendChoice
 from onward.errors import OnwardError, ShapeError
-from onward.frontend.imported.analysis.analysis import Analysis
 from onward.frontend.imported.analysis.randomness import DRAWS
+from onward.frontend.imported.analysis.results import Analysis
 from onward.frontend.imported.analysis.structure import downstream, label_of
 from onward.frontend.imported.interface import port_of
 from onward.frontend.imported.rebatch import Rebatcher
@@ -77,7 +77,7 @@ def _check(
     draws = (node.outputs[0] for node in file.nodes if node.op_type in DRAWS)
     deterministic = file.data - downstream(file.nodes, draws)
     watched = {v: n for n in file.graph for v in n.outputs if v in deterministic and v in batched.values}
-    places = {value: rebatcher.place(value, batched.values[value]) for value in watched}
+    places = {value: rebatcher.batch_axis(value, batched.values[value]) for value in watched}
     floats = [value for value in watched if batched.values[value].is_float]
     random = np.random.default_rng(0)
     inputs = {value: _sample(type_, random) for value, type_ in types.items()}

@@ -1,4 +1,6 @@
-"""A file as a module."""
+"""An ONNX file as a module."""
+
+# The accessors at the end give the rest of Onward members that are not part of the public class.
 
 import math
 import os
@@ -13,16 +15,22 @@ from numpy.typing import ArrayLike
 from onward.errors import ModelError, OnwardError, OnwardWarning
 from onward.frontend import revision
 from onward.frontend.imported.activations import plain_activation
-from onward.frontend.imported.analysis.analysis import Analysis
-from onward.frontend.imported.analysis.findings import unlike_the_module
+from onward.frontend.imported.analysis.findings import (
+    QUANTIZED,
+    blocked_by_quantization,
+    unlike_the_module,
+    warn_if_unlike_the_module,
+    why_untrainable,
+)
 from onward.frontend.imported.analysis.obstacles import unknown_ops
 from onward.frontend.imported.analysis.quantization import is_quantized
+from onward.frontend.imported.analysis.results import Analysis
 from onward.frontend.imported.analysis.tables import is_vector
 from onward.frontend.imported.analysis.torch_hints import KEEP_EVERYTHING
-from onward.frontend.imported.analysis.untrainable import QUANTIZED, blocked_by_quantization, why_untrainable
 from onward.frontend.imported.analysis.uses import Uses
 from onward.frontend.imported.analysis.weights import Weight
 from onward.frontend.imported.export import with_current_weights
+from onward.frontend.imported.files.external import check_data_unchanged
 from onward.frontend.imported.files.metadata import forget_task
 from onward.frontend.imported.files.reading import Source, read_model
 from onward.frontend.imported.independence import rebatcher_for
@@ -44,9 +52,9 @@ from onward.frontend.imported.surgery.head import with_added_head
 from onward.frontend.imported.surgery.lora import LowRank, adapt
 from onward.frontend.imported.surgery.sharing import (
     Tied,
-    loosen,
     merged_with,
     tie,
+    undo_ties,
     with_copies,
     with_own_statistics,
 )
@@ -59,8 +67,6 @@ from onward.frontend.trace import active_trace, current_trace
 from onward.ir import Array, Value
 from onward.ir.garbage import collecting_rarely
 from onward.runtime import explaining_out_of_memory
-
-__all__ = ["ImportedModel", "load"]
 
 
 @collecting_rarely()
@@ -105,6 +111,7 @@ class ImportedModel(Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         file = self._file
+        check_data_unchanged(file.original)
         passed: dict[Any, Any] = dict(enumerate(args)) | kwargs
         if passed.keys() == {0} and isinstance(passed[0], Mapping):
             passed = dict(passed[0])
@@ -131,12 +138,11 @@ class ImportedModel(Module):
 
     def state_dict(self) -> dict[str, Array]:
         """Warns if the names suggest a PyTorch module into which the weights do not fit."""
-        if reasons := unlike_the_module(self._file):
-            warnings.warn(" ".join([*reasons, KEEP_EVERYTHING]), OnwardWarning, stacklevel=2)
+        warn_if_unlike_the_module(self._file)
         return super().state_dict()
 
     def load_state_dict(self, arrays: Mapping[str, ArrayLike], *, strict: bool = True) -> None:
-        """Warns if it lets the statistics of a BatchNorm pass, which the exporter may have folded away."""
+        """Warns if it ignores the statistics of a BatchNorm, which the exporter may have folded away."""
         super().load_state_dict(arrays, strict=strict)
         unused = arrays.keys() - dict(named_state(self)).keys()
         if any(name.endswith("running_var") for name in unused) and (why := unlike_the_module(self._file)):
@@ -154,11 +160,10 @@ class ImportedModel(Module):
             replace = not self._was_cut and last_layer(old.graph) is not None
         model = (with_replaced_layer if replace else with_added_head)(old, int(classes))
         forget_task(model, int(classes))
-        self._change(model)
+        self._replace_graph(model)
         known = {id(weight.payload) for weight in old.weights}
-        self._new_head = frozenset(
-            w.name for w in self._file.weights if w.trains and id(w.payload) not in known
-        )
+        added = (weight for weight in self._file.weights if id(weight.payload) not in known)
+        self._new_head = frozenset(weight.name for weight in added if weight.trains)
         self._was_cut = False
         return self
 
@@ -203,16 +208,16 @@ class ImportedModel(Module):
                 raise OnwardError(
                     f"No parameter matches {pattern!r}. There are: {listed(dict(self._saved()))}."
                 )
-            loosen(self._file.weights, chosen)
+            undo_ties(self._file.weights, chosen)
         model, sources = with_copies(self._file.model, chosen)
         if sources:
-            self._change(model)
+            self._replace_graph(model)
         for weight in self._file.weights:
             if (source := sources.get(id(weight.payload))) and weight.holder is not None:
                 weight.holder.frozen = not source.trains
         return self._invalidate_compiled()
 
-    def _change(self, model: onnx_ir.Model) -> None:
+    def _replace_graph(self, model: onnx_ir.Model) -> None:
         self._file = Analysis(model, self._file.weights)
         self._rows_are_independent = False
 
@@ -225,9 +230,7 @@ class ImportedModel(Module):
             warnings.warn(self._file.randomness, OnwardWarning, stacklevel=1)
 
     def _parameter(self, name: str) -> Weight:
-        parameters = {
-            weight.name: weight for weight in self._file.weights if weight.verdict.role == "parameter"
-        }
+        parameters = {weight.name: weight for weight in self._file.parameters}
         if name not in parameters:
             raise OnwardError(f"There is no parameter {name!r}. There are: {listed(parameters)}.")
         return parameters[name]
@@ -238,17 +241,22 @@ class ImportedModel(Module):
         return given.astype(wanted)
 
     def _rebatcher(self, inputs: Mapping[onnx_ir.Value, Value]) -> Rebatcher | None:
-        batch = changed_batch(
-            [port_of(value) for value in inputs], [given.shape for given in inputs.values()]
-        )
+        batch = changed_batch([port_of(value) for value in inputs], [x.shape for x in inputs.values()])
         if batch is None:
             return None
         types = {value: given.type for value, given in inputs.items()}
         rebatcher = rebatcher_for(self._file, types, *batch, check=not self._rows_are_independent)
-        vars(self)["_rows_are_independent"] = True  # outdates nothing
+        vars(self)["_rows_are_independent"] = True  # bypasses `__setattr__`, which invalidates programs
         return rebatcher
 
+    def _check_source(self) -> None:
+        """Runs before weights are handed out for training or saving, as long as some still view the file."""
+        holders = (w.holder.base if isinstance(w.holder, LowRank) else w.holder for w in self._file.weights)
+        if any(isinstance(holder, State) and holder.from_source for holder in holders):
+            check_data_unchanged(self._file.original)
+
     def _members(self) -> Iterator[tuple[str, Module | State]]:
+        self._check_source()
         for weight in self._file.weights:
             if isinstance(holder := weight.holder, State):
                 yield weight.name, holder
@@ -258,18 +266,18 @@ class ImportedModel(Module):
                 yield f"{weight.name}.lora_B", holder.b
 
     def _saved(self) -> Iterator[tuple[str, Saved]]:
+        self._check_source()
         return ((weight.name, weight.holder) for weight in self._file.weights if weight.holder is not None)
 
     def _freeze_matching(self, pattern: str, prefix: str, *, frozen: bool) -> bool:
         freezer = Freezer(self._file, prefix)
         holders = [weight.holder for weight in self._file.weights]
         found, dropouts = freezer.set_frozen(pattern, frozen=frozen), freezer.dropouts(pattern)
-        if any(old is not weight.holder for old, weight in zip(holders, self._file.weights, strict=True)):
+        if any(holder is not w.holder for holder, w in zip(holders, self._file.weights, strict=True)):
             self._invalidate_compiled()  # a constant has become a parameter
-        # Past `__setattr__`, since programs are kept for each way of freezing.
-        vars(self)["_frozen_dropouts"] = (
-            self._frozen_dropouts | dropouts if frozen else self._frozen_dropouts - dropouts
-        )
+        # Bypasses `__setattr__`, since the programs for each set of frozen layers stay valid.
+        old = self._frozen_dropouts
+        vars(self)["_frozen_dropouts"] = old | dropouts if frozen else old - dropouts
         revision.tick()
         return found or bool(dropouts) or pattern == "*"
 

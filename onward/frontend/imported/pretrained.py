@@ -1,7 +1,6 @@
 """Which weights of a model have been trained before, and which are new."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -22,21 +21,18 @@ def is_matrix(shape: Shape) -> bool:
 def is_pretrained(model: Module) -> bool | None:
     """Whether a third of the old weight matrices are visibly not random. None if all are too small to say."""
     new = new_parameters(model).union(adapter_bases(model))
-    matrices = (
-        _corner(p.numpy()) for _, p in model.named_parameters() if p not in new and is_matrix(p.shape)
-    )
+    old = (p for _, p in model.named_parameters() if p not in new and is_matrix(p.shape))
+    matrices = (_corner(p.elements()) for p in old)
     verdicts = [_has_correlated_rows(matrix) for matrix in matrices if matrix is not None]
     return 3 * sum(verdicts) >= len(verdicts) if verdicts else None
 
 
 def new_parameters(model: Module) -> frozenset[Parameter]:
-    """Those of a new head that is still random, and of the layers that a module puts around a file."""
-    files = [module for _, module in model.named_modules() if isinstance(module, ImportedModel)]
-    heads = (
-        weight for file in files for weight in analysis_of(file).weights if weight.name in new_head_of(file)
-    )
-    drawn = {id(weight.holder) for weight in heads if np.array_equal(weight.current(), weight.stored)}
-    old = {p for file in files for _, p in file.named_parameters() if id(p) not in drawn}
+    """The parameters of an untrained new head, and of the layers that wrap an imported model."""
+    files = _imported_in(model)
+    heads = (w for file in files for w in analysis_of(file).weights if w.name in new_head_of(file))
+    untrained = {id(weight.holder) for weight in heads if np.array_equal(weight.current(), weight.stored)}
+    old = {p for file in files for _, p in file.named_parameters() if id(p) not in untrained}
     return frozenset(p for _, p in model.named_parameters() if files and p not in old)
 
 
@@ -51,19 +47,18 @@ def moving_statistics(model: Module) -> list[Buffer]:
     return [w.holder for w in _old_weights(model) if isinstance(w.holder, Buffer) and not w.holder.frozen]
 
 
-def _old_weights(model: Module) -> Iterator[Weight]:
-    for _, module in model.named_modules():
-        if isinstance(module, ImportedModel):
-            yield from (
-                weight for weight in analysis_of(module).weights if weight.name not in new_head_of(module)
-            )
+def _imported_in(model: Module) -> list[ImportedModel]:
+    return [module for _, module in model.named_modules() if isinstance(module, ImportedModel)]
+
+
+def _old_weights(model: Module) -> list[Weight]:
+    return [w for m in _imported_in(model) for w in analysis_of(m).weights if w.name not in new_head_of(m)]
 
 
 def _corner(weight: Array) -> Array | None:
     """Some rows of the weight as a matrix, or None if it has too few to judge."""
-    rows = next(
-        (n for axis in range(weight.ndim) if (n := math.prod(weight.shape[:axis])) >= _FEWEST_ROWS), 0
-    )
+    leading_sizes = (math.prod(weight.shape[:axis]) for axis in range(weight.ndim))
+    rows = next((size for size in leading_sizes if size >= _FEWEST_ROWS), 0)
     if not 0 < 2 * rows <= weight.size:
         return None
     corner = weight.reshape(rows, -1)[:_MOST_ROWS, :_MOST_COLUMNS].astype(np.float64)

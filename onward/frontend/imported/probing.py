@@ -8,7 +8,7 @@ import onnx_ir
 from onnx_ir.passes.common import ShapeInferencePass
 
 from onward.errors import OnwardError
-from onward.frontend.imported.analysis.analysis import Analysis
+from onward.frontend.imported.analysis.results import Analysis
 from onward.frontend.imported.files.tensors import clone
 from onward.frontend.imported.interface import Port
 from onward.frontend.imported.replay import Replay

@@ -1,7 +1,7 @@
 """Runs a file that fixes its batch size at another one.
 
 A replay at the file's own size gives every tensor's shape. A second replay then differs from it along one
-axis at most, the batch's, and the few ops that spell out a size are given the new one.
+axis at most, the batch's, and the few ops that hard-code a size are given the new one.
 """
 
 import math
@@ -19,7 +19,7 @@ from onward.ir.types import INT64
 
 
 class BatchAxis(NamedTuple):
-    """An axis may merge the batch with others. It is then [outer, batch, the rest], flattened."""
+    """Where the batch is in a tensor. The axis may be [outer, batch, the rest], flattened into one."""
 
     axis: int
     outer: int
@@ -29,11 +29,11 @@ class Rebatcher:
     def __init__(self, reference: Mapping[onnx_ir.Value, Value], fixed: int, rows: int) -> None:
         self._reference, self._fixed, self._rows = reference, fixed, rows
         # For each node: the reference size and the outer factor of the batch's axis in its results.
-        self._handed_on: dict[onnx_ir.Node | None, tuple[int, int]] = {}
+        self._output_axes: dict[onnx_ir.Node | None, tuple[int, int]] = {}
 
     def __call__(self, source: SourceNode) -> Value | None:
         places = [
-            self.place(value, new) if value is not None and new is not None else None
+            self.batch_axis(value, new) if value is not None and new is not None else None
             for value, new in zip(source.node.inputs, source.inputs, strict=True)
         ]
         position, place = next(((i, place) for i, place in enumerate(places) if place), (0, None))
@@ -42,39 +42,31 @@ class Rebatcher:
         if place is None:
             return self._expand_constant(source) if source.op == "Expand" else None
         before = self._old(source, position).shape
-        self._handed_on[source.node] = before[place.axis], place.outer
-        if position == 0 and self._spells_shape(source, place):
+        self._output_axes[source.node] = before[place.axis], place.outer
+        if position == 0 and self._hard_codes_shape(source, place):
             return self._reshape(source, before, place)
         if source.op in ("Expand", "Resize") and position == 0:
             self._rescale_sizes(source, len(before) - place.axis)
         elif source.op in ("GRU", "LSTM", "RNN"):
             state_axis = 1 - source.attrs.get("layout", 0)
             for i, axis in ((4, 0), (5, state_axis), (6, state_axis)):
-                if (
-                    (state := source.optional(i)) is not None
-                    and not places[i]
-                    and state.shape[axis] == self._fixed
-                ):
+                state = source.optional(i)
+                if state is not None and not places[i] and state.shape[axis] == self._fixed:
                     source.inputs[i] = self._repeated(state, BatchAxis(axis, 1))
         elif source.op in ELEMENTWISE or source.op in ("Attention", "Concat", "MatMul"):
             self._repeat_constants(source, places, before, place)
         return None
 
-    def place(self, value: onnx_ir.Value, new: Value) -> BatchAxis | None:
+    def batch_axis(self, value: onnx_ir.Value, new: Value) -> BatchAxis | None:
+        """The batch axis of a tensor, or None if its shape is the same at both batch sizes."""
         old = self._reference.get(value)
         if old is None or old.shape == new.shape:
             return None
-        changed = [
-            axis for axis in range(old.ndim) if old.shape[axis : axis + 1] != new.shape[axis : axis + 1]
-        ]
-        axis = changed[0] if changed else 0
-        if (
-            len(changed) != 1
-            or old.ndim != new.ndim
-            or old.shape[axis] * self._rows != new.shape[axis] * self._fixed
-        ):
+        changed = [axis for axis, (a, b) in enumerate(zip(old.shape, new.shape, strict=False)) if a != b]
+        axis = changed[0] if len(changed) == 1 and old.ndim == new.ndim else None
+        if axis is None or old.shape[axis] * self._rows != new.shape[axis] * self._fixed:
             raise ShapeError(f"{value.name!r} would go from {list(old.shape)} to {list(new.shape)}")
-        size, outer = self._handed_on.get(value.producer(), (0, 1))
+        size, outer = self._output_axes.get(value.producer(), (0, 1))
         return BatchAxis(axis, outer if size == old.shape[axis] else 1)
 
     def rows_of(self, array: Array, place: BatchAxis, start: int) -> Array:
@@ -92,7 +84,7 @@ class Rebatcher:
         old, new = self._old(source, position), source.operand(position)
         return new.static and np.array_equal(array_of(old), array_of(new))
 
-    def _spells_shape(self, source: SourceNode, place: BatchAxis) -> bool:
+    def _hard_codes_shape(self, source: SourceNode, place: BatchAxis) -> bool:
         if source.op == "Squeeze":
             given = source.optional(1)
             axes = source.attrs.get("axes") if given is None else ints_of(given)
@@ -111,21 +103,18 @@ class Rebatcher:
         ]
         if not fitting:
             raise ShapeError(f"reshaping {list(before)} to {target} splits the batch")
-        # A batch of one fits on either side of a boundary: an axis of its own is best, the features' worst.
+        # A batch of one fits several axes. Prefer one of size 1, and avoid the last, which holds features.
         axis = max(fitting, key=lambda a: _preference(target, asked, a))
-        self._handed_on[source.node] = target[axis], ahead // math.prod(target[:axis])
+        self._output_axes[source.node] = target[axis], ahead // math.prod(target[:axis])
         target[axis] = target[axis] // self._fixed * self._rows
         return source.operand(0).reshape(target)
 
     def _rescale_sizes(self, source: SourceNode, from_end: int) -> None:
         position = 1 if source.op == "Expand" else 3
-        if (
-            source.optional(position) is None
-            or "axes" in source.attrs
-            or not self._is_literal(source, position)
-        ):
+        given = source.optional(position)
+        if given is None or "axes" in source.attrs or not self._is_literal(source, position):
             return
-        sizes = list(ints_of(source.operand(position)))
+        sizes = list(ints_of(given))
         if len(sizes) >= from_end and sizes[-from_end] == self._old(source, 0).shape[-from_end]:
             sizes[-from_end] = source.operand(0).shape[-from_end]
             source.inputs[position] = constant(sizes, INT64)
@@ -148,14 +137,9 @@ class Rebatcher:
         from_end, size = len(before) - place.axis, before[place.axis]
         if (size == 1 and source.op != "Concat") or (source.op == "MatMul" and from_end <= 2):
             return
-        for i, value in enumerate(source.inputs):
-            if (
-                value is not None
-                and not places[i]
-                and value.ndim >= from_end
-                and value.shape[-from_end] == size
-            ):
-                source.inputs[i] = self._repeated(value, BatchAxis(value.ndim - from_end, place.outer))
+        for i, x in enumerate(source.inputs):
+            if x is not None and not places[i] and x.ndim >= from_end and x.shape[-from_end] == size:
+                source.inputs[i] = self._repeated(x, BatchAxis(x.ndim - from_end, place.outer))
 
     def _repeated(self, value: Value, place: BatchAxis) -> Value:
         lead, rest = value.shape[: place.axis], value.shape[place.axis + 1 :]

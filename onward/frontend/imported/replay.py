@@ -1,35 +1,31 @@
-"""One pass over a file's graph inside a trace, on the current weights and in the trace's mode."""
+"""Traces a file's graph node by node, with the current weights and in the trace's mode."""
 
 from collections.abc import Container, Mapping, Sequence
 from functools import partial
-from weakref import WeakKeyDictionary
 
 import onnx
 import onnx_ir
 
 from onward.errors import ModelError, UnsupportedError
-from onward.frontend.imported.analysis.analysis import Analysis
 from onward.frontend.imported.analysis.randomness import Drop
-from onward.frontend.imported.analysis.structure import label_of
+from onward.frontend.imported.analysis.results import Analysis
+from onward.frontend.imported.analysis.structure import inner_nodes, label_of
 from onward.frontend.imported.analysis.torch_hints import is_detach, padding_index
-from onward.frontend.imported.analysis.weights import Weight, array_in, stored_values
-from onward.frontend.imported.body_state import effects_of
-from onward.frontend.imported.files.tensors import Payload
+from onward.frontend.imported.analysis.weights import Weight, array_in
 from onward.frontend.imported.files.validation import MAX_ELEMENTS
 from onward.frontend.imported.surgery.lora import LowRank, factored
 from onward.frontend.nn.layers.dropout import dropout
 from onward.frontend.nn.layers.normalization import batch_norm
 from onward.frontend.state import Buffer, State
 from onward.frontend.tensor import Tensor
-from onward.frontend.trace import SMALL_BYTES, current_trace
+from onward.frontend.trace import current_trace
 from onward.ir import TensorType, Value, constant, full, scalar_of
 from onward.ir.bodies import inside_body
 from onward.ir.ops.gradients import scale_gradient, stop_gradient
 from onward.ir.reading import Reader, SourceNode
+from onward.ir.reading.effects import Cell, Effects
 from onward.ir.reading.reader import Importer
-from onward.ir.types import BOOL, FLOAT64
-
-_constants: WeakKeyDictionary[Analysis, dict[onnx_ir.Value, Buffer]] = WeakKeyDictionary()
+from onward.ir.types import BOOL
 
 
 class Replay:
@@ -50,15 +46,17 @@ class Replay:
         for value, payload in file.texts:
             self.values[value] = constant(file.vocabulary.encode(array_in(payload)))
         for weight in file.weights:
-            self._add(weight)
-        for value, buffer in _large_constants(file).items():
-            self.values[value] = buffer.value
+            if weight.holder is not None or file.large_constants.keys().isdisjoint(weight.values):
+                self._add(weight)
+        for value, buffer in file.large_constants.items():
+            if value not in self.values:  # or it has been unfrozen by name, and is a parameter now
+                self.values[value] = buffer.value
         self.reader = Reader(
             file.model.opset_imports,
             self.values,
             override=self._override,
             trust_shapes=rebatch is None,
-            effects=partial(effects_of, file, self._trace),
+            effects=self._effects,
         )
 
     def run(self) -> list[Value]:
@@ -66,8 +64,6 @@ class Replay:
 
     def _add(self, weight: Weight) -> None:
         holder, precision = weight.holder, self._file.precision
-        if holder is None and weight.values and weight.values[0] in _large_constants(self._file):
-            return
         value = constant(precision.array(weight.stored)) if holder is None else holder.value
         value = value.astype(precision.dtype(weight.dtype))
         if isinstance(holder, State):
@@ -78,7 +74,23 @@ class Replay:
         for node, name in weight.attributes:
             self._attributes.setdefault(node, {})[name] = value
 
+    def _effects(self, node: onnx_ir.Node) -> Effects:
+        """The state that BatchNorm and Dropout change when they train inside an If, a Loop or a Scan."""
+        trace, cells = self._trace, []
+        ops = {inner.op_type for inner in inner_nodes(node)} if trace.training else ()
+        if "Dropout" in ops:
+            cells.append(Cell(lambda: trace.draws_in_bodies, partial(setattr, trace, "draws_in_bodies")))
+        for weight in self._file.weights if "BatchNormalization" in ops else ():
+            readers = (reader for value in weight.values for reader in value.consumers())
+            inside = any(
+                n.op_type != "BatchNormalization" or n.graph is not self._file.graph for n in readers
+            )
+            if isinstance(statistic := weight.holder, Buffer) and weight.trains and inside:
+                cells.append(Cell(partial(trace.read, statistic), partial(trace.write, statistic)))
+        return Effects(cells)
+
     def _override(self, source: SourceNode) -> Value | Sequence[Value] | None:
+        """The outputs of a node that needs special handling. None leaves it to the reader."""
         for value in source.inputs:
             if value is not None and value.size > MAX_ELEMENTS:
                 raise ModelError(
@@ -97,17 +109,17 @@ class Replay:
                 return _detached(source.operand(0)) if is_detach(source.node) else source.operand(0)
             case "Gather" if (padding := padding_index(source.node)) is not None:
                 return _embedding(source.operand(0), source.operand(1), padding)
-            case "DynamicQuantizeLinear":  # or its scale would hand a gradient to the extreme elements alone
+            case "DynamicQuantizeLinear":  # its scale would pass a gradient to the extreme elements only
                 source.inputs[0] = _detached(source.operand(0))
             case "Cast":
-                return self._needless_cast(source)
+                return self._redundant_cast(source)
             case "BatchNormalization":
                 return self._batch_norm(source)
             case "Dropout":
                 return self._dropout(source)
         return factored(source, self._adapted) if self._adapted else None
 
-    def _needless_cast(self, source: SourceNode) -> Value | None:
+    def _redundant_cast(self, source: SourceNode) -> Value | None:
         x, wanted = source.operand(0), source.attrs["to"]
         if wanted != onnx.TensorProto.STRING:
             return x if wanted == onnx.helper.np_dtype_to_tensor_dtype(x.dtype) else None
@@ -147,44 +159,20 @@ class Replay:
         ratio = 0 if not active else source.attrs.get("ratio", 0.5) if given is None else scalar_of(given)
         if ratio is None:
             raise UnsupportedError("the ratio of Dropout is not a constant; freeze the node")
-        if source.outputs < 2 or not (
-            source.node.outputs[1].uses() or source.node.outputs[1].is_graph_output()
-        ):
+        if not any(mask.uses() or mask.is_graph_output() for mask in source.node.outputs[1 : source.outputs]):
             return [dropout(Tensor(x), ratio).value]
         scales = dropout(Tensor(full(x.type, 1)), ratio).value
         kept = scales > 0 if ratio else full(TensorType(BOOL, x.shape), True)
         return [x * scales, kept if source.opset >= 10 else kept.astype(x.dtype)]
 
     def _drop(self, source: SourceNode, drop: Drop) -> Value:
-        """Draws as Dropout does, so that the seed decides and each row of any batch has its own draw."""
+        """Stochastic depth through `dropout`, so that it follows the seed and works at any batch size."""
         x, shape = self.values[drop.x], self.values[drop.mask].shape
         if not self._trace.training or label_of(source.node) in self._frozen_dropouts:
             return x
         if self._rebatch and len(shape) == x.ndim:
             shape = (x.shape[0], *shape[1:])
         return x * dropout(Tensor(full(TensorType(x.dtype, shape), 1)), 1 - drop.keep).value
-
-
-def _large_constants(file: Analysis) -> dict[onnx_ir.Value, Buffer]:
-    """Such as quantised weights. As frozen state, they are shared by all programs and copied into none."""
-    if file not in _constants:
-        held = {id(weight.payload) for weight in file.weights if weight.holder is not None}
-        _constants[file] = {}
-        for value, payload in stored_values(file.graph):
-            if id(payload) not in held and value.is_initializer() and _can_be_bound(payload):
-                stored = array_in(payload)
-                dtype = file.precision.dtype(stored.dtype)
-                buffer = _constants[file][value] = Buffer.viewing(
-                    file.precision.array(stored) if stored.dtype == FLOAT64 else stored, dtype
-                )
-                buffer.frozen = True
-    return _constants[file]
-
-
-def _can_be_bound(payload: Payload) -> bool:
-    """NumPy gives the dtypes under 8 bits a byte for each element, where ONNX Runtime packs them."""
-    dtype = getattr(payload, "dtype", onnx_ir.DataType.STRING)
-    return dtype != onnx_ir.DataType.STRING and dtype.bitwidth >= 8 and payload.nbytes > SMALL_BYTES
 
 
 def _detached(x: Value) -> Value:

@@ -9,14 +9,18 @@ import numpy as np
 
 from onward.errors import OnwardWarning
 from onward.frontend.imported.analysis import tables
-from onward.frontend.imported.analysis.analysis import Analysis
 from onward.frontend.imported.analysis.names import readers_of
-from onward.frontend.imported.analysis.structure import some
+from onward.frontend.imported.analysis.quantization import ROUNDING, is_quantized
+from onward.frontend.imported.analysis.results import Analysis
+from onward.frontend.imported.analysis.structure import downstream, label_of, some
 from onward.frontend.imported.analysis.torch_hints import KEEP_EVERYTHING, TorchHints
-from onward.frontend.imported.analysis.untrainable import blocked_by_quantization
 from onward.frontend.imported.analysis.weights import Weight
 from onward.frontend.imported.surgery.sharing import Tied, merged_with
 
+QUANTIZED = (
+    "The model is quantised: its weights are stored as integers, which cannot train. Fine-tune the float "
+    "model, and quantise it afterwards."
+)
 _RENAMED = re.compile(r"onnx::\w+|val_\d+|\d+")
 
 
@@ -25,6 +29,35 @@ def findings(file: Analysis) -> list[str]:
     advice = [KEEP_EVERYTHING] if by_exporter and TorchHints(file.model).exported else []
     others = filter(None, [blocked_by_quantization(file), file.randomness])
     return [*by_exporter, *advice, *_filter_banks(file), *others]
+
+
+def blocked_by_quantization(file: Analysis) -> str | None:
+    """A warning if the gradient of a trainable weight would have to pass through a rounding op."""
+    rounding = [node for node in file.nodes if node.op_type in ROUNDING]
+    trained = (value for weight in file.weights if weight.trains for value in weight.values)
+    varying = downstream(file.nodes, trained) if rounding else set()
+    if labels := [label_of(node) for node in rounding if node.inputs[0] in varying]:
+        return (
+            f"Quantisation stops the gradient ({some(labels)}), so the weights ahead of it learn only "
+            "through other paths, if any. Fine-tune the float model, and quantise it afterwards."
+        )
+    return None
+
+
+def why_untrainable(file: Analysis) -> str | None:
+    """None if some weight trains."""
+    if any(weight.trains for weight in file.parameters):
+        return None
+    if file.parameters:
+        return "No weight is trainable, since all are frozen. Unfreeze some."
+    if is_quantized(file.nodes):
+        return QUANTIZED
+    if constants := [weight.name for weight in file.weights]:
+        return (
+            f"No weight is trainable: the model holds only constants ({some(constants)}). To train one, "
+            "`unfreeze` it by its name (--unfreeze)."
+        )
+    return "No weight is trainable: the model has none, as a tree ensemble has none."
 
 
 def unlike_the_module(file: Analysis) -> list[str]:

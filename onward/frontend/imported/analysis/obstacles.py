@@ -1,4 +1,4 @@
-"""Everything that stands between a file and a training step, found in one go."""
+"""Finds everything that prevents a file from training, so that it can all be reported at once."""
 
 import re
 from collections import defaultdict
@@ -9,18 +9,18 @@ import onnx_ir
 
 from onward import passes
 from onward.errors import OnwardError, ShapeError
-from onward.frontend.imported.analysis.analysis import Analysis
+from onward.frontend.imported.analysis.findings import blocked_by_quantization, why_untrainable
 from onward.frontend.imported.analysis.quantization import is_quantized
+from onward.frontend.imported.analysis.results import Analysis
 from onward.frontend.imported.analysis.structure import (
     downstream,
+    inner_nodes,
     label_of,
     live_nodes,
     op_of,
     operands,
     some,
-    subgraphs,
 )
-from onward.frontend.imported.analysis.untrainable import blocked_by_quantization, why_untrainable
 from onward.frontend.imported.probing import Probe, probes
 from onward.frontend.state import Parameter
 from onward.ir import Graph, Value, placeholder
@@ -59,14 +59,14 @@ class Trial:
         probe, errors = self._best_probe()
         self._report(errors, probed=probe is not None)
         traced = probe.replay.values if probe else {}
-        lacking = [n for n in _without_rule(file) if n.graph is file.graph and n.outputs[0] not in traced]
-        self._lacking = [(op_of(node), label_of(node)) for node in lacking]
+        untraced = [n for n in _without_rule(file) if n.graph is file.graph and n.outputs[0] not in traced]
+        self._without_gradient = [(op_of(node), label_of(node)) for node in untraced]
         if probe is not None:
             with probe.trace.active():
                 self._differentiate(probe, whole=all(value in traced for value in file.graph.outputs))
         self.obstacles.extend(
             f"There is no gradient for {op} ({some(labels)}). Freeze the weights ahead of it, or {_CUT}."
-            for op, labels in _grouped(self._lacking).items()
+            for op, labels in _grouped(self._without_gradient).items()
         )
 
     def _best_probe(self) -> tuple[Probe | None, list[OnwardError]]:
@@ -80,11 +80,11 @@ class Trial:
         return max(tried, key=lambda each: len(each[0].replay.values), default=(None, []))
 
     def _read_all(self, probe: Probe) -> list[OnwardError]:
-        """Goes on past a node that fails, with the nodes that do not need it."""
+        """Continues after a node fails, with the nodes that do not depend on it."""
         reader, graph = probe.replay.reader, self._file.graph
         errors, missing = [], set[onnx_ir.Value]()
         for node in reader.needed(graph, graph.outputs):
-            inner = [node, *(each for body in subgraphs(node) for each in body.all_nodes())]
+            inner = [node, *inner_nodes(node)]
             if all(_is_known(each, self._file) and missing.isdisjoint(operands(each)) for each in inner):
                 try:
                     reader.read_node(node)
@@ -95,13 +95,10 @@ class Trial:
         return errors
 
     def _report(self, errors: list[OnwardError], *, probed: bool) -> None:
-        guessed = any(
-            not isinstance(dim, int) for port in self._file.inputs for dim in (port.shape or ())[1:]
-        )
         if not probed:
             self.warnings.append("No example input could be made up, so shapes were not checked.")
         for error in errors:
-            if guessed and isinstance(error, ShapeError):
+            if self._file.has_dynamic_axes and isinstance(error, ShapeError):
                 self.warnings.append(f"The model fits none of the sizes tried for its dynamic axes. {error}")
             else:
                 self.obstacles.append(str(error))
@@ -114,32 +111,29 @@ class Trial:
             ends = Graph(_numbered(reads), _numbered(self._ends(probe)))
             outputs = list(passes.prepare(ends).outputs.values())
             nodes, _ = active_nodes(outputs, list(weights.values()))
-            self._lacking += [
-                (node.op, node.scope or "?") for node in nodes if not is_differentiable(node.op)
-            ]
-            if whole and not self._lacking:
+            self._without_gradient += [(n.op, n.scope or "?") for n in nodes if not is_differentiable(n.op)]
+            if whole and not self._without_gradient:
                 found = passes.gradients([(y, placeholder(y.type)) for y in outputs], list(weights.values()))
-                self._report_idle(
-                    {id(s) for s, g in zip(weights, found, strict=True) if g is None}, len(weights)
-                )
+                unreached = {id(state) for state, g in zip(weights, found, strict=True) if g is None}
+                self._report_unreached(unreached, len(weights))
         except OnwardError as error:
             self.obstacles.append(f"{str(error)[0].upper()}{str(error)[1:].rstrip('.')}.")
 
     def _ends(self, probe: Probe) -> list[Value]:
-        """The outputs, and the tensors at which the trace broke off."""
+        """The outputs, and the tensors at which the trace stopped."""
         graph, values = self._file.graph, probe.replay.values
         unread = (node for node in self._file.nodes if node.graph is graph and node.outputs[0] not in values)
         wanted = [*graph.outputs, *(value for node in unread for value in operands(node))]
         return [values[value] for value in wanted if value in values and values[value].is_float]
 
-    def _report_idle(self, idle: set[int], trainable: int) -> None:
-        if trainable and len(idle) == trainable:
+    def _report_unreached(self, unreached: set[int], trainable: int) -> None:
+        if trainable and len(unreached) == trainable:
             self.obstacles.append(
                 blocked_by_quantization(self._file)
                 or "No floating-point output has a gradient for any trainable weight. Choose the scores "
                 "as the output with `outputs=` (--cut)."
             )
-        elif names := [weight.name for weight in self._file.weights if id(weight.holder) in idle]:
+        elif names := [weight.name for weight in self._file.weights if id(weight.holder) in unreached]:
             self.warnings.append(f"No gradient reaches {some(names)}, so training leaves them as they are.")
 
 
@@ -149,11 +143,9 @@ def _is_known(node: onnx_ir.Node, file: Analysis) -> bool:
 
 
 def _without_rule(file: Analysis) -> list[onnx_ir.Node]:
-    """Judged from the file alone, for the nodes that cannot be traced."""
+    """The nodes that need a gradient rule and have none, judged from the file without tracing it."""
     trained = [value for weight in file.weights if weight.trains for value in weight.values]
-    floats = [
-        output for output, port in zip(file.graph.outputs, file.outputs, strict=True) if "float" in port.dtype
-    ]
+    floats = [y for y, port in zip(file.graph.outputs, file.outputs, strict=True) if "float" in port.dtype]
     carriers = [node for node in live_nodes(file.graph, floats) if _may_carry_gradients(node, file)]
     varying = downstream(carriers, trained)
     return [

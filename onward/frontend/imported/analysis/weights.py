@@ -1,4 +1,4 @@
-"""The floating-point tensors of a file, each with its role and whatever holds its current elements."""
+"""The floating-point tensors of a file, each with its role and the state that holds its current value."""
 
 from __future__ import annotations
 
@@ -70,6 +70,7 @@ class Weight:
         if self.holder is None or (isinstance(self.holder, State) and self.holder.from_source):
             return stored
         trained = self.holder.numpy()
+        # A float64 weight that training has not changed keeps its full precision.
         untouched = stored.itemsize > trained.itemsize and np.array_equal(trained, converted(stored, FLOAT32))
         return stored if untouched else converted(trained, stored.dtype, self.name)
 
@@ -77,6 +78,7 @@ class Weight:
         return replace(self, holder=copy.deepcopy(self.holder, memo))
 
     def hold(self) -> None:
+        """Gives it state of the kind that its role calls for, which views its current elements."""
         kind: type[State] = Parameter if self.verdict.role == "parameter" else Buffer
         elements = self.current()
         state = kind.viewing(converted(elements, FLOAT32) if elements.dtype == FLOAT64 else elements, FLOAT32)

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from onward.errors import ModelError
 from onward.frontend.imported.files.external import map_external_data
 from onward.frontend.imported.files.protos import model_of
-from onward.frontend.imported.files.tensors import detached, realigned, replace_payloads
+from onward.frontend.imported.files.tensors import detached, replace_payloads
 from onward.frontend.imported.files.torch_names import rename_clashing_results
 from onward.frontend.imported.files.validation import MAX_NESTING, check_graph, check_proto
 
@@ -57,8 +57,6 @@ def read_model(source: Source) -> onnx_ir.Model:
         replace_payloads(model, detached)
     except (ValueError, onnx_ir.serde.SerdeError) as error:
         raise ModelError(f"{label} cannot be read: {_root_cause(error)}") from None
-    del proto  # freed before the tensors are copied again, so that at most two copies of one exist
-    replace_payloads(model, realigned)
     map_external_data(model, path)
     return model
 

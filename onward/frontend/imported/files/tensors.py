@@ -15,6 +15,8 @@ Payload = Any
 _PAYLOADS = (AttributeType.TENSOR, AttributeType.FLOATS)
 # Smaller tensors stay in the protobuf message. Shape inference reads them, and cannot if they are external.
 _LARGE_BYTES = 1024
+# Aligning to a cache line takes a third copy for a moment. Tensors of this size keep malloc's 16 bytes.
+_HUGE_BYTES = 1 << 26
 
 
 def all_graphs(model: onnx_ir.Model) -> Iterator[onnx_ir.Graph]:
@@ -82,15 +84,16 @@ def detached(payload: Payload) -> Payload:
         return serde.deserialize_tensor(serde.serialize_tensor(payload))
     if not isinstance(payload, serde.TensorProtoTensor):
         return payload
-    if is_large(payload):
-        return from_bytes(np.frombuffer(payload.tobytes(), np.uint8), payload)
-    return _SmallTensor(serde.serialize_tensor(payload))
+    if not is_large(payload):
+        return _SmallTensor(serde.serialize_tensor(payload))
+    tensor = from_bytes(np.frombuffer(payload.tobytes(), np.uint8), payload)
+    return realigned(tensor) if payload.nbytes < _HUGE_BYTES else tensor
 
 
-def realigned(payload: Payload) -> Payload:
-    if not isinstance(payload, onnx_ir.Tensor):
-        return payload
-    return onnx_ir.Tensor(aligned(payload.numpy()), **description(payload))
+def realigned(tensor: Payload) -> Payload:
+    if isinstance(tensor, onnx_ir.PackedTensor):
+        return tensor
+    return onnx_ir.Tensor(aligned(tensor.numpy()), **description(tensor))
 
 
 class _SmallTensor(serde.TensorProtoTensor):

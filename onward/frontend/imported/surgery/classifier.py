@@ -9,7 +9,7 @@ import onnx_ir
 from onnx_ir.convenience import get_const_tensor
 
 from onward.errors import OnwardError
-from onward.frontend.imported.analysis.analysis import Analysis
+from onward.frontend.imported.analysis.results import Analysis
 from onward.frontend.imported.analysis.structure import (
     data_inputs,
     downstream,

@@ -1,7 +1,7 @@
 """Freezing by pattern, over the names of a file's weights, layers and nodes."""
 
-from onward.frontend.imported.analysis.analysis import Analysis
 from onward.frontend.imported.analysis.names import names_of_node, names_of_weight
+from onward.frontend.imported.analysis.results import Analysis
 from onward.frontend.imported.analysis.roles import Verdict
 from onward.frontend.imported.analysis.structure import label_of
 from onward.frontend.imported.analysis.weights import Weight

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir
 
 from onward.errors import OnwardError
-from onward.frontend.imported.analysis.analysis import Analysis
+from onward.frontend.imported.analysis.results import Analysis
 from onward.frontend.imported.analysis.structure import answering_outputs, data_inputs, made_by, operands
 from onward.frontend.imported.interface import port_of
 from onward.frontend.imported.probing import ROWS, SIZES, probed

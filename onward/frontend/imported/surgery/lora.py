@@ -52,8 +52,10 @@ class LowRank:
         self.a.frozen = self.b.frozen = frozen
 
     def numpy(self) -> Array:
-        change = (self.b.numpy() * np.float32(self.scale)) @ self.a.numpy()
-        return self.base.numpy() + (change if self.outputs_first else change.T).reshape(self.shape)
+        a, b = self.a.numpy(), self.b.numpy() * np.float32(self.scale)
+        merged: Array = (b @ a if self.outputs_first else a.T @ b.T).reshape(self.shape)
+        merged += self.base.elements()
+        return merged
 
     def assign(self, new: ArrayLike) -> None:
         self.base.assign(new)
@@ -61,7 +63,7 @@ class LowRank:
 
 
 def adapt(weights: Sequence[Weight], uses: Uses, rank: int, scale: float) -> list[Weight]:
-    """Gives adapters to the weights of linear, convolution and recurrent layers. Returns those that train on.
+    """Gives adapters to the weights of linear, convolution and recurrent layers. Returns all that now train.
 
     A matrix that is no larger than its adapters would be, such as a small classifier's, trains in full.
     """
@@ -90,7 +92,7 @@ def _holds_outputs_first(layer: onnx_ir.Node, position: int) -> bool:
 
 
 def factored(source: SourceNode, adapted: Mapping[Value, LowRank]) -> Value | None:
-    """A layer's result through the thin matrices, so that no gradient of the full weight is ever built."""
+    """Applies the two factors one after the other, so that the full weight's gradient is never built."""
     if source.op not in ("Conv", "Gemm", "MatMul"):
         return None
     x, w = source.operand(0), source.operand(1)

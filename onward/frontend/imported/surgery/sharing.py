@@ -21,10 +21,10 @@ Slot = tuple[onnx_ir.Node, int]
 
 
 class Tied:
-    """Stands in for a weight that is another one, perhaps transposed."""
+    """Stands in for a weight that is tied to another, perhaps transposed."""
 
     def __init__(self, source: Holder, copy: Array) -> None:
-        """`copy` holds the elements so far. They decide the orientation of a square matrix."""
+        """`copy` is the weight before tying. It decides whether a square matrix is transposed."""
         self.source = source
         original = source.numpy()
         fitting = [flip for flip in (False, True) if (original.T if flip else original).shape == copy.shape]
@@ -70,7 +70,7 @@ def tie(weights: Sequence[Weight], leader: Weight, follower: Weight) -> None:
         weight.holder = tied
 
 
-def loosen(weights: Sequence[Weight], chosen: Sequence[Weight]) -> None:
+def undo_ties(weights: Sequence[Weight], chosen: Sequence[Weight]) -> None:
     """Undoes the ties that lead to or from the `chosen`."""
     holders = {id(weight.holder) for weight in chosen}
     for weight in weights:
@@ -80,7 +80,7 @@ def loosen(weights: Sequence[Weight], chosen: Sequence[Weight]) -> None:
 
 
 def merged_with(weight: Weight) -> list[str]:
-    """The names or layers that share a parameter, if it looks as if only their equal values made them."""
+    """The aliases or layers that share a parameter, if an exporter seems to have deduplicated them."""
     if weight.verdict.role != "parameter" or len(weight.values) != 1:
         return []
     slots = list(_slots(weight.values[0]))
@@ -92,7 +92,7 @@ def merged_with(weight: Weight) -> list[str]:
 
 
 def with_copies(model: onnx_ir.Model, weights: Sequence[Weight]) -> tuple[onnx_ir.Model, dict[int, Weight]]:
-    """Gives each alias or layer that reads one of `weights` its own copy. Also says which came from which."""
+    """Gives each alias or layer that reads one of `weights` its own copy. Also returns their sources."""
     editor, sources = Editor(model), {}
     chosen = {id(weight.payload): weight for weight in weights}
     for value, payload in list(stored_values(editor.graph)):
@@ -134,7 +134,7 @@ def _statistic_groups(graph: onnx_ir.Graph) -> Iterator[tuple[Payload, Mapping[H
 
 
 def _slots(value: onnx_ir.Value) -> Iterator[Slot]:
-    """Where the elements of a value are read, past any Identity."""
+    """The nodes and input positions that read the elements of a value, looking through Identity."""
     pending = [value]
     while pending:
         for node, position in pending.pop().uses():
@@ -152,9 +152,8 @@ def _separate(
         node, position = slots[0]
         read = node.inputs[position]
         assert read is not None
-        copy = editor.weight(
-            str(read.name) if made_by(read, "Identity") else _name_for(read, *slots[0]), array
-        )
+        name = str(read.name) if made_by(read, "Identity") else _name_for(read, node, position)
+        copy = editor.weight(name, array)
         for node, position in slots:
             node.replace_input_with(position, copy)
         while (alias := made_by(read, "Identity")) and not read.uses() and alias.graph is not None:
@@ -165,7 +164,7 @@ def _separate(
 
 
 def _name_for(shared: onnx_ir.Value, node: onnx_ir.Node, position: int) -> str:
-    """PyTorch's own name for the copy, where the file tells."""
+    """PyTorch's own name for the copy, if the metadata gives it."""
     layer = called_layer(node)
     if layer and node.op_type.endswith("Normalization") and position:
         return f"{layer}.{('weight', 'bias', 'running_mean', 'running_var')[position - 1]}"

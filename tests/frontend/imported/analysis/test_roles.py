@@ -145,3 +145,15 @@ def test_quantisation_on_the_way_of_a_gradient_is_pointed_out():
     (warning,) = onward.inspect(model_from(text.replace("SOURCE", "h"), weights)).warnings
     assert "Quantisation stops the gradient ('round')" in warning
     assert onward.inspect(model_from(text.replace("SOURCE", "x"), weights)).warnings == []
+
+
+def test_a_large_constant_trains_if_it_is_unfrozen_after_a_call():
+    model = onward.load(
+        model_from(
+            "g (float[N, 20000] x) => (float[N, 3] y) { h = Sub(x, mean) y = MatMul(h, w) }",
+            {"mean": normal(20000), "w": normal(20000, 3) / 100},
+        )
+    )
+    x = normal(2, 20000)
+    model(x)
+    assert moved(model.unfreeze("mean"), x, np.array([0, 1])) == {"mean", "w"}

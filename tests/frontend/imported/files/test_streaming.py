@@ -17,7 +17,15 @@ from onward.errors import ModelError
 from onward.frontend.imported.files.reading import read_model
 from onward.frontend.imported.files.saving import write_model
 from onward.frontend.imported.model import analysis_of
-from tests.frontend.imported.files_and_runs import close, exported, initializers, model_from, normal, run
+from tests.frontend.imported.files_and_runs import (
+    close,
+    exported,
+    initializers,
+    model_from,
+    normal,
+    run,
+    train,
+)
 
 LAYERS, WIDTH = 16, 256
 TOTAL = LAYERS * WIDTH * WIDTH * 4
@@ -65,6 +73,27 @@ def test_each_stored_tensor_is_one_aligned_read_only_array(tmp_path, external):
         assert not array.flags.writeable
         assert array.ctypes.data % 64 == 0
     np.testing.assert_array_equal(weights[0].stored, normal(32, 32))
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_loading_holds_the_weights_once_or_maps_them(tmp_path, external):
+    path = saved(stack(), tmp_path, external=external)
+    onward.load(path)  # imports what loading needs
+    with traced_memory() as memory:
+        model = onward.load(path).add_lora(2)
+    assert memory.peak < TOTAL * (0.5 if external else 1.5)
+    assert memory.held < TOTAL * (0.1 if external else 1.1)
+    close(model(X), run(stack(), X)[0], 1e-4)
+
+
+def test_a_traced_model_is_exported_without_a_copy_of_its_weights(tmp_path):
+    model = onward.nn.Sequential(*(onward.nn.Linear(WIDTH * 2, WIDTH * 2) for _ in range(LAYERS // 2)))
+    x = normal(2, WIDTH * 2)
+    expected = model(x)
+    with traced_memory() as memory:
+        onward.export(model, tmp_path / "traced.onnx")
+    assert memory.peak < TOTAL / 2
+    close(run(onnx.load(tmp_path / "traced.onnx"), x)[0], expected)
 
 
 @pytest.mark.parametrize("external", [False, True])
@@ -126,14 +155,21 @@ def test_a_large_tensor_that_is_a_list_of_numbers_is_read(tmp_path):
     np.testing.assert_array_equal(initializers(exported(onward.load(model), tmp_path))["w"], normal(32, 32))
 
 
-def test_export_refuses_external_data_that_was_rewritten_in_place(tmp_path):
+def test_external_data_that_was_rewritten_in_place_is_refused(tmp_path):
     model = onward.load(saved(stack(), tmp_path, external=True))
     with (tmp_path / "model.onnx.data").open("r+b") as file:
         file.write(bytes(64))
     os.utime(tmp_path / "model.onnx.data", (1, 1))  # a write may fall within the same tick of the clock
-    with pytest.raises(ModelError, match=r"model\.onnx\.data has changed"):
-        onward.export(model, tmp_path / "tuned.onnx")
-    assert not (tmp_path / "tuned.onnx").exists()
+    for use in (
+        lambda: model(X),
+        lambda: train(model, X, np.array([0, 1])),
+        model.state_dict,
+        lambda: onward.save_weights(model, tmp_path / "tuned.safetensors"),
+        lambda: onward.export(model, tmp_path / "tuned.onnx"),
+    ):
+        with pytest.raises(ModelError, match=r"model\.onnx\.data has changed"):
+            use()
+    assert {file.name for file in tmp_path.iterdir()} == {"model.onnx", "model.onnx.data"}
 
 
 def test_external_data_may_be_replaced_or_deleted(tmp_path):

@@ -8,12 +8,15 @@ import onnx_ir
 
 from onward.frontend.imported.analysis.randomness import Drop, find_drops, randomness_warning
 from onward.frontend.imported.analysis.structure import data_inputs, downstream, inlined, live_nodes
-from onward.frontend.imported.analysis.weights import Weight, find_weights, stored_values
+from onward.frontend.imported.analysis.weights import Weight, array_in, find_weights, stored_values
 from onward.frontend.imported.files.metadata import stored_class_names
+from onward.frontend.imported.files.tensors import is_large
 from onward.frontend.imported.interface import by_name, host_array, outputs_type, port_of
 from onward.frontend.imported.labels import Labels, find_labels, own_labels
-from onward.frontend.imported.precision import Precision
+from onward.frontend.imported.precision import Precision, converted
 from onward.frontend.imported.text import TEXT, TextHead, Vocabulary
+from onward.frontend.state import Buffer
+from onward.frontend.trace import SMALL_BYTES
 from onward.ir import Array, DType
 from onward.ir.types import FLOAT64
 
@@ -76,6 +79,22 @@ class Analysis:
     def classes(self) -> Labels | None:
         """The labels in the graph, or else the names that a run stored."""
         return own_labels(self.labels) or stored_class_names(self.original) or self.labels
+
+    @cached_property
+    def large_constants(self) -> dict[onnx_ir.Value, Buffer]:
+        """Constants such as quantised weights, as frozen state that all programs share and none copies."""
+        held = {id(weight.payload) for weight in self.weights if weight.holder is not None}
+        buffers = {}
+        for value, payload in stored_values(self.graph):
+            # ONNX Runtime packs elements of less than a byte and NumPy does not, so those cannot be bound.
+            unheld = id(payload) not in held and value.is_initializer() and is_large(payload)
+            if unheld and payload.nbytes > SMALL_BYTES and payload.dtype.bitwidth >= 8:
+                stored = array_in(payload)
+                dtype = self.precision.dtype(stored.dtype)
+                viewed = converted(stored, dtype) if stored.dtype == FLOAT64 else stored
+                buffers[value] = Buffer.viewing(viewed, dtype)
+                buffers[value].frozen = True
+        return buffers
 
     @cached_property
     def nodes(self) -> list[onnx_ir.Node]:
