@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from onward.ir.inference import infer
-from onward.ir.schema import RANDOM, default_attributes, plain, split_domain, type_variables
-from onward.ir.types import FLOAT32, INT64, DType, TensorType
+from onward.ir.schema import OWN_DOMAIN, RANDOM, default_attributes, plain, split_domain, type_variables
+from onward.ir.types import FLOAT32, INT64, DType, Shape, TensorType
 from onward.ir.value import Node, Operand, Value, constant
 
 
@@ -31,6 +31,11 @@ def emit(
     if types is None:
         types = infer(name, operands, attributes, outputs)
     return _add(name, operands, attributes, types)
+
+
+def own_op(name: str, shape: Shape, *inputs: Value, **attrs: Any) -> Value:
+    """Adds the op `onward.<name>`, with one output of `shape` and the dtype of the first input."""
+    return emit(f"{OWN_DOMAIN}.{name}", inputs, attrs, types=[TensorType(inputs[0].dtype, shape)])[0]
 
 
 def replay(node: Node, inputs: Sequence[Value | None]) -> tuple[Value, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onward.errors import OnwardError, ShapeError
-from onward.frontend.losses.base import Criterion, Decisions, Tally
+from onward.frontend.losses.base import Criterion, Decisions, Tally, correct_under, decisions_under
 from onward.frontend.losses.binary import BCEWithLogitsLoss
 from onward.frontend.losses.classes import IGNORED, CrossEntropyLoss
 from onward.frontend.losses.ranking import MarginRankingLoss
@@ -55,13 +55,13 @@ def count_correct(output: Any, target: Any, loss: Loss | None = None) -> Tally |
     if not isinstance(target, Tensor):
         return None
     if isinstance(loss, Criterion):
-        return loss._correct(output, target.value)
+        return correct_under(loss, output, target)
     try:  # Under a user's function, integers that fit the output are taken for class labels.
-        return None if target.value.is_float else CrossEntropyLoss()._correct(output, target.value)
+        return None if target.value.is_float else correct_under(CrossEntropyLoss(), output, target)
     except ShapeError:
         return None
 
 
 def decisions(output: Any, target: Tensor, loss: Loss) -> Decisions | None:
     """The true and the chosen classes, where `count_correct` has found decisions."""
-    return (loss if isinstance(loss, Criterion) else CrossEntropyLoss())._decisions(output, target.value)
+    return decisions_under(loss if isinstance(loss, Criterion) else CrossEntropyLoss(), output, target)

@@ -32,8 +32,16 @@ class Criterion:
         return None
 
     def _decisions(self, output: Any, target: Value) -> Decisions | None:
-        """For a loss under which each row has one class."""
+        """The true and the chosen classes, for a loss under which each row has one class."""
         return None
+
+
+def correct_under(loss: Criterion, output: Any, target: Tensor) -> Tally | None:
+    return loss._correct(output, target.value)
+
+
+def decisions_under(loss: Criterion, output: Any, target: Tensor) -> Decisions | None:
+    return loss._decisions(output, target.value)
 
 
 def tally(terms: Value) -> Tally:
@@ -45,7 +53,7 @@ def float_outputs(output: Any) -> list[Value]:
 
 
 def float_tensors(output: Any) -> list[Tensor]:
-    """Those that the inputs reach, if any do. A stored number, such as a version, is no answer."""
+    """The float outputs that depend on the inputs, if any do. That skips constants such as a version."""
     found = [tensor for tensor in tensors_in(output).values() if tensor.value.is_float]
     if not found:
         raise OnwardError("The model returns no floating-point tensor to take a loss from.")
@@ -64,7 +72,7 @@ def reached_by_inputs(values: Iterable[Value]) -> set[Value]:
 
 
 def widened(x: Value) -> Value:
-    """Sums overflow in half precision."""
+    """Casts 16-bit floats to float32, since their sums overflow."""
     return x if x.dtype.itemsize >= 4 else x.astype(FLOAT32)
 
 

@@ -1,31 +1,25 @@
-"""Onward's own high-level ops. Rules emit them; lowering turns each into ops that a target runs."""
+"""Onward's ops that stop or scale a gradient, and those for the gradients of convolution and pooling."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from onward.errors import ShapeError
-from onward.ir.builder import emit
+from onward.ir.builder import own_op
 from onward.ir.ops.window import Window
-from onward.ir.types import Shape, TensorType
 from onward.ir.value import Value
 
 # Its operand, marked so that what is computed from it is not merged with an earlier twin.
 AGAIN = "onward.Again"
 
 
-def own(name: str, shape: Shape, *inputs: Value, **attrs: Any) -> Value:
-    """Adds the op `onward.<name>`, with one output of `shape` and the dtype of the first input."""
-    return emit(f"onward.{name}", inputs, attrs, types=[TensorType(inputs[0].dtype, shape)])[0]
-
-
 def stop_gradient(x: Value) -> Value:
-    return own("StopGradient", x.shape, x)
+    return own_op("StopGradient", x.shape, x)
 
 
 def scale_gradient(x: Value, factor: Value) -> Value:
     """`x` itself, but its gradient is multiplied by `factor`."""
-    return own("ScaleGradient", x.shape, x, factor)
+    return own_op("ScaleGradient", x.shape, x, factor)
 
 
 def conv_window(attrs: Mapping[str, Any], x: Value, w: Value, y: Value) -> Window:
@@ -38,21 +32,21 @@ def pool_window(attrs: Mapping[str, Any], x: Value, y: Value) -> Window:
 
 def conv_input_gradient(g: Value, w: Value, window: Window, group: int) -> Value:
     shape = (g.shape[0], w.shape[1] * group, *window.input)
-    return own("ConvInputGradient", shape, g, w, window=window, group=group)
+    return own_op("ConvInputGradient", shape, g, w, window=window, group=group)
 
 
 def conv_weight_gradient(g: Value, x: Value, window: Window, group: int) -> Value:
     shape = (g.shape[1], x.shape[1] // group, *window.kernel)
-    return own("ConvWeightGradient", shape, g, x, window=window, group=group)
+    return own_op("ConvWeightGradient", shape, g, x, window=window, group=group)
 
 
 def max_pool_gradient(g: Value, x: Value, y: Value, window: Window) -> Value:
-    return own("MaxPoolGradient", x.shape, g, x, y, window=window)
+    return own_op("MaxPoolGradient", x.shape, g, x, y, window=window)
 
 
 def average_pool_gradient(g: Value, window: Window, count_padding: bool) -> Value:
     shape = (*g.shape[:2], *window.input)
-    return own("AveragePoolGradient", shape, g, window=window, count_padding=count_padding)
+    return own_op("AveragePoolGradient", shape, g, window=window, count_padding=count_padding)
 
 
 def conv_transpose_window(attrs: Mapping[str, Any], x: Value, w: Value, y: Value) -> Window:

@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from onward.ir.builder import op
+from onward.ir.builder import op, own_op
 from onward.ir.constants import ints_of
-from onward.ir.ops.gradients import own
 from onward.ir.types import INT64, Shape
 from onward.ir.value import Value
 
@@ -49,7 +48,7 @@ def row_numbers(indices: Value, shape: Shape, batch_dims: int = 0) -> Value:
 
 def segment_sum(rows: Value, ids: Value, count: int) -> Value:
     """Row `i` of `count` is the sum of the rows whose id is `i`. The ids are int64, none negative."""
-    return own("SegmentSum", (count, rows.shape[1]), rows, ids)
+    return own_op("SegmentSum", (count, rows.shape[1]), rows, ids)
 
 
 def along_axis(axis: Value, candidates: Sequence[int], ndim: int, build: Callable[[int], Value]) -> Value:
