@@ -1,4 +1,4 @@
-"""The `onward` command. Each command imports the library only when it runs, so that `--help` is fast."""
+"""The `onward` command."""
 
 from onward.cli.app import main
 

@@ -1,22 +1,17 @@
-"""Puts the commands together, and turns errors and warnings into one message each."""
+"""The commands. Each imports its job only when it runs, so that `--help` loads no heavy library."""
 
 import io
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
+from onward.cli import options as o
 from onward.cli import ranks
-from onward.cli.compile import compile_step
-from onward.cli.eval import evaluate
-from onward.cli.export import export
-from onward.cli.grad import grad
-from onward.cli.groups import with_groups
-from onward.cli.inspect import inspect
-from onward.cli.predict import predict
-from onward.cli.train import train
+from onward.cli.flags import flag, flattened, out_flag
 from onward.errors import OnwardError, OnwardWarning
 
 app = typer.Typer(
@@ -25,17 +20,104 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "train": train,
-    "eval": evaluate,
-    "predict": predict,
-    "inspect": inspect,
-    "export": export,
-    "grad": grad,
-    "compile": compile_step,
-}
-for name, command in _COMMANDS.items():
-    app.command(name, no_args_is_help=True)(with_groups(command))
+
+
+def _command(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return lambda function: app.command(name, no_args_is_help=True)(flattened(function))
+
+
+@_command("train")
+def train(options: o.TrainOptions) -> None:
+    """Train a model, and write it with its checkpoints and metrics into a folder.
+
+    The defaults are SGD at lr 0.005 with momentum 0.9, batch 64 and 10 epochs. Text and tables use Adam.
+    A pretrained file gets a recipe for fine-tuning, unless you name an optimizer, a rate or a momentum.
+    """
+    if options.ranks.workers is not None:
+        ranks.become_workers(options.ranks.workers)
+
+    from onward.cli.jobs import training
+
+    training.train(options)
+
+
+@_command("eval")
+def evaluate(options: o.EvalOptions) -> None:
+    """Print a model's loss and accuracy on the held-out rows, or on all if there are none.
+
+    Of the data that it was trained on with --val-split, those are the rows that were held out then.
+    """
+    from onward.cli.jobs import inference
+
+    inference.evaluate(options)
+
+
+@_command("predict")
+def predict(options: o.PredictOptions) -> None:
+    """Print a model's answer for each row: a table on a terminal, and CSV elsewhere.
+
+    Every row is answered, also of the data that the model was trained on with --val-split.
+    """
+    from onward.cli.jobs import inference
+
+    inference.predict(options)
+
+
+@_command("inspect")
+def inspect(model: o.TrainedModel, *, as_json: o.AsJson = False, tuning: o.ModelOptions) -> None:
+    """Show a file's inputs, outputs and weights, and whether it can be trained."""
+    from onward.cli.jobs import inspecting
+
+    inspecting.report(model, tuning, as_json=as_json)
+
+
+@_command("export")
+def export(
+    model: o.Model,
+    *,
+    out: Annotated[Path | None, out_flag("An .onnx file, or .safetensors for the weights alone.")] = None,
+    seed: o.Seed = 0,
+    data: Annotated[
+        str | None, flag("Data", "Sizes a model that is not a file yet.", "--data", metavar="DATA")
+    ] = None,
+    reading: o.DataOptions,
+    tuning: o.ModelOptions,
+) -> None:
+    """Write a model or a run as an .onnx file, or its weights as safetensors."""
+    from onward.cli.jobs import files, sources
+
+    files.export_model(sources.ModelSource(model, tuning, seed), data, reading, out)
+
+
+@_command("grad")
+def grad(
+    model: o.TrainedModel,
+    *,
+    wrt: Annotated[
+        o.Names, flag(None, "An input or a weight (all trainable weights).", metavar="NAME")
+    ] = None,
+    of: Annotated[o.Names, flag(None, "An output (all floating-point ones).", metavar="NAME")] = None,
+    shape: Annotated[
+        o.Names, flag(None, "The sizes of an input with dynamic axes: x=8,3,32,32.", metavar="NAME=SIZES")
+    ] = None,
+    out: Annotated[Path | None, out_flag("The file to write (MODEL.grad.onnx).")] = None,
+) -> None:
+    """Write a model's gradient, the vector-Jacobian product, as standard ONNX."""
+    from onward.cli.jobs import files
+
+    files.write_gradient(model, wrt, of, shape or [], out)
+
+
+@_command("compile")
+def compile_step(
+    *,
+    out: Annotated[Path | None, out_flag("The folder to write (MODEL-DATA-step).", "DIR")] = None,
+    step: o.StepOptions,
+) -> None:
+    """Write one training step as standard ONNX, so that any runtime can train."""
+    from onward.cli.jobs import training
+
+    training.compile_step(step, out)
 
 
 def _show_version(asked: bool) -> None:
@@ -67,7 +149,7 @@ def _run(arguments: Sequence[str] | None) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Exits with 0 when done, 2 for the user's mistake, 128 plus its number after a signal, and else 1."""
+    """Exits with 0 when done, 2 for the user's mistake, 128 + N after signal N, and otherwise 1."""
     ranks.command_line.set(list(sys.argv[1:] if arguments is None else arguments))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack letters of the user's text

@@ -1,11 +1,11 @@
-"""The command line under several ranks."""
+"""Starts several ranks, and prints their errors and warnings once."""
 
 from contextlib import suppress
 from contextvars import ContextVar
 
 from onward.errors import OnwardError, printable
 
-# What the command was called with, to start the workers alike.
+# The arguments of this command, with which the workers are started too.
 command_line: ContextVar[list[str]] = ContextVar("command_line")
 
 
@@ -16,7 +16,7 @@ def become_workers(count: int) -> None:
 
 
 def show_error(message: str, code: int) -> None:
-    """Once, if all ranks have it. If only this one does, it ends the others."""
+    """Prints the error once if all ranks have it. If only this rank has it, the others are aborted."""
     from onward.runtime import World, current_world
 
     world = World()

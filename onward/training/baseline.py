@@ -1,4 +1,4 @@
-"""How well the best constant answer does on some targets."""
+"""How well the best constant prediction does on some targets."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from onward.ir import Array
 
 
 def commonest_share(targets: Array, loss: object) -> tuple[float, int]:
-    """The accuracy of the commonest answer, and the number of decisions behind it."""
+    """The accuracy of always predicting the majority class, and the number of labels behind it."""
     if isinstance(loss, BCELoss):
         yes = (targets.reshape(len(targets), -1) > 0.5).mean(0)
         return float(np.maximum(yes, 1 - yes).mean()), targets.size
@@ -19,7 +19,7 @@ def commonest_share(targets: Array, loss: object) -> tuple[float, int]:
 
 
 def constant_loss(targets: Array, loss: object) -> float | None:
-    """None for a loss of which that is not known."""
+    """The loss of the best constant prediction, or None for a loss function that has no formula for it."""
     if isinstance(loss, CrossEntropyLoss) and targets.dtype.kind in "iu":
         labels, counts = _count_labels(targets, loss)
         masses = counts if loss.weight is None else counts * np.take(loss.weight, labels)
@@ -46,6 +46,6 @@ def _count_labels(targets: Array, loss: object) -> tuple[Array, Array]:
 
 
 def _entropy(masses: Array) -> float:
-    """The mean over rows of the cross-entropy of each row's own shares."""
+    """The mean entropy of the rows, each weighted by its total mass."""
     shares = masses / np.maximum(masses.sum(1, keepdims=True), 1e-30)
     return float(-(masses * np.log(np.maximum(shares, 1e-30))).sum(1).mean())

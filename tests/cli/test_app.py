@@ -12,8 +12,8 @@ import pytest
 import typer
 
 from onward import models
-from onward.cli import jobs
 from onward.cli.app import app
+from onward.cli.jobs import inspecting
 from onward.data import DATASETS
 from tests.cli.results import metrics
 
@@ -72,7 +72,7 @@ def test_a_terminal_gets_a_live_bar_and_ctrl_c_saves_the_run(onward):
 
 
 def test_a_fault_of_our_own_is_not_passed_off_as_the_users(onward, monkeypatch):
-    monkeypatch.setattr(jobs, "report", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(inspecting, "report", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         onward("inspect model.onnx")
 

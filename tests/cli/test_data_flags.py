@@ -1,4 +1,4 @@
-"""The flags of `train` that split and augment data, and a run that began with the old guesses."""
+"""The flags that decode, split and augment data, and a run that began with the old guesses."""
 
 import shutil
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.cli.results import table
 from tests.data.formats import npz, write
 
 RELEASE = Path(__file__).parents[1] / "release/c6ece6c"
@@ -42,3 +43,15 @@ def test_a_run_keeps_the_old_guesses_each_time_that_it_is_resumed(onward):
 )
 def test_export_names_the_flags_that_it_does_not_read(onward, digits_run, flags, warning):
     assert onward("export", digits_run, flags).err == (f"warning: {warning}\n" if warning else "")
+
+
+def test_encoding_reaches_every_file_that_a_command_reads(onward, refusal):
+    Path("a.csv").write_text("a,y\n1,да\n2,нет\n", "cp1251")
+    flags = "a.csv --encoding cp1251"
+    results = [onward("train mlp", flags, "--val a.csv --epochs 1 --target portable --out run")]
+    results += [
+        onward(command, flags) for command in ("eval run", "compile run", "export run --data", "predict run")
+    ]
+    assert not any("Windows-1252" in result.err for result in results)
+    assert {row["label"] for row in table(results[-1].out)} <= {"да", "нет"}
+    assert "'klingon' is not an encoding" in refusal("eval run a.csv --encoding klingon")

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 import onward as library
 from onward.errors import DataError
-from onward.training.preparation.interface import Conversion, Declared
+from onward.training.preparation.conversion import Conversion, InputSpec
 from tests.cli.results import changed, metrics, table, weights
 
 QUICK = "digits --limit 64 --epochs 1 --lr 0.05 --out run"
@@ -134,16 +134,16 @@ def resized(images, size):
 @pytest.mark.parametrize(
     ("images", "declared", "options", "expected"),
     [
-        (COLOUR, Declared("float32", (6, 6, 3)), {}, COLOUR.transpose(0, 2, 3, 1)),
-        (GREY, Declared("float32", (36,)), {}, GREY.reshape(2, 36)),
-        (GREY, Declared("float32", (6, 6)), {}, GREY[:, 0]),
-        (GREY, Declared("float32", (None, None, 3)), {}, GREY.repeat(3, 1).transpose(0, 2, 3, 1)),
-        (COLOUR, Declared("float32", (3, 9, 4)), {}, resized(COLOUR, (9, 4))),
-        (GREY, Declared("float32", (3, None, None)), {"image_size": 8}, resized(GREY, 8).repeat(3, 1)),
-        (GREY, Declared("uint8", (1, 6, 6)), {}, (GREY * 255).round()),
+        (COLOUR, InputSpec("float32", (6, 6, 3)), {}, COLOUR.transpose(0, 2, 3, 1)),
+        (GREY, InputSpec("float32", (36,)), {}, GREY.reshape(2, 36)),
+        (GREY, InputSpec("float32", (6, 6)), {}, GREY[:, 0]),
+        (GREY, InputSpec("float32", (None, None, 3)), {}, GREY.repeat(3, 1).transpose(0, 2, 3, 1)),
+        (COLOUR, InputSpec("float32", (3, 9, 4)), {}, resized(COLOUR, (9, 4))),
+        (GREY, InputSpec("float32", (3, None, None)), {"image_size": 8}, resized(GREY, 8).repeat(3, 1)),
+        (GREY, InputSpec("uint8", (1, 6, 6)), {}, (GREY * 255).round()),
         (
             GREY,
-            Declared("float32", (3, 6, 6)),
+            InputSpec("float32", (3, 6, 6)),
             {"mean": (0, 1, 2), "std": (2,)},
             (GREY - [[[0]], [[1]], [[2]]]) / 2,
         ),
@@ -160,4 +160,4 @@ def test_images_are_fitted_to_the_declared_input(images, declared, options, expe
 )
 def test_data_that_cannot_be_fitted_is_refused(array, images, row):
     with pytest.raises(DataError, match="a row of the data has the shape"):
-        Conversion({"in": Declared("float32", row)}, images)({"x": array})
+        Conversion({"in": InputSpec("float32", row)}, images)({"x": array})

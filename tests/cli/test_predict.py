@@ -9,8 +9,9 @@ import pytest
 import onward as library
 from onward import models
 from onward.cli import main
-from onward.cli.jobs import tables
+from onward.cli.jobs.inference import grid
 from onward.data import DataInfo, Vocabulary, load_dataset
+from onward.tasks.answers import Table, write_csv
 from onward.training.display import plain_console
 from tests.cli.results import metrics, table
 
@@ -77,6 +78,10 @@ def test_raw_text_comes_from_an_argument_a_file_or_a_pipe(onward, refusal, text_
     assert [row["text"] for row in rows] == [texts[0], f"'{texts[1]}", "'-1+1", texts[3]]
     assert table(onward("predict", path, "-").out) == rows
     assert [row["text"] for row in table(onward("predict", path, texts[:1]).out)] == texts[:1]
+    Path("cyrillic.txt").write_text("Отлично", "cp1251")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(Path("cyrillic.txt").read_bytes())))
+    for name in ("cyrillic.txt", "-"):
+        assert table(onward("predict", path, name, "--encoding cp1251").out)[0]["text"] == "Отлично"
     assert "missing.txt: Cannot read" in refusal("predict", path, "missing.txt")
     assert "trained on text" in refusal("eval", path, "digits")
 
@@ -90,7 +95,7 @@ def test_text_that_the_locale_lacks_is_spelled_out(text_model, monkeypatch):
 
 def test_users_text_is_neither_a_formula_nor_markup(capsys):
     file = io.StringIO()
-    tables.write_csv(tables.Table(["a", "b", "c", "d"], iter([[NAMES[0], " @x", "-1", -2.5]])), file)
+    write_csv(Table(["a", "b", "c", "d"], iter([[NAMES[0], " @x", "-1", -2.5]])), file)
     assert file.getvalue().splitlines()[1] == "'=cmd(),' @x,-1,-2.5"
-    plain_console().print(tables.grid(["label"], [["[/bold] :smile: \x1b[2J"]]))
+    plain_console().print(grid(["label"], [["[/bold] :smile: \x1b[2J"]]))
     assert r"[/bold] :smile: \x1b[2J" in capsys.readouterr().out

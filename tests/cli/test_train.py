@@ -222,3 +222,14 @@ def test_a_model_that_branches_on_its_data_ends_as_weights(onward, refusal):
     assert "dark.weight" in load_file("run/model.safetensors")
     answers = onward("predict net.py:Net digits --limit 5 --weights run/model.safetensors").out
     assert len(answers.splitlines()) == 6
+
+
+def test_a_model_in_the_hugging_face_cache_is_named_after_its_repository(onward, digits_run):
+    repository = Path("hub/models--owner--tiny-net")
+    link, blob = repository / "snapshots/0a1b/onnx/model.onnx", repository / "blobs/9f8e"
+    for path in (link, blob):
+        path.parent.mkdir(parents=True)
+    blob.write_bytes((digits_run / "model.onnx").read_bytes())
+    link.symlink_to("../../../blobs/9f8e")
+    assert "model    tiny-net: " in onward("train", link, "digits --epochs 1 --lr 0.05").out
+    assert Path("runs/tiny-net-digits/model.onnx").exists()

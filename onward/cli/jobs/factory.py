@@ -21,7 +21,7 @@ def is_python(source: str) -> bool:
 
 
 def find_function(source: str) -> Callable[..., Any]:
-    """Runs the file of `file.py:name`."""
+    """Runs the file that `file.py:name` names, and returns its function or class."""
     file, _, name = (source, "", "") if source.endswith(".py") else source.rpartition(":")
     path = Path(file).expanduser()
     if not path.is_file():
@@ -30,7 +30,7 @@ def find_function(source: str) -> Callable[..., Any]:
     assert spec is not None and spec.loader is not None
     module = sys.modules[_MODULE_NAME] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.resolve().parent))  # as for a script, so that it can import its neighbours
-    with _blaming(path):
+    with _reporting_line(path):
         spec.loader.exec_module(module)
     function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
@@ -54,7 +54,7 @@ def call_factory(source: str, info: DataInfo | None) -> Module:
     ]
     if required and info is None:
         raise OnwardError(f"{source} is sized from the data. Name some with --data.")
-    with _blaming(Path(source.rpartition(":")[0]).expanduser()):
+    with _reporting_line(Path(source.rpartition(":")[0]).expanduser()):
         model = factory(info) if required else factory()
     if not isinstance(model, Module):
         kind = f"{type(model).__module__}.{type(model).__name__}".removeprefix("builtins.")
@@ -63,7 +63,8 @@ def call_factory(source: str, info: DataInfo | None) -> Module:
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _reporting_line(path: Path) -> Iterator[None]:
+    """Turns an exception in the user's file into one message with its line."""
     try:
         yield
     except Exception as error:

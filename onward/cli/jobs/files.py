@@ -1,10 +1,13 @@
-"""`onward export` and `onward grad`: from a model to a file."""
+"""`onward export` and `onward grad`, which write a model or its gradient to a file."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from onward.cli.jobs.sources import ModelSource, Reading, model_file
+from onward.cli.flags import given
+from onward.cli.jobs.objective import Preferences
+from onward.cli.jobs.sources import ModelSource, model_file
+from onward.cli.options import DataOptions
 from onward.data.readers.files import warn
 from onward.errors import OnwardError
 from onward.frontend.export import export
@@ -12,28 +15,28 @@ from onward.frontend.grad import grad
 from onward.frontend.imported.files.saving import writing
 from onward.frontend.imported.model import ImportedModel
 from onward.frontend.weights import save_weights
+from onward.tasks.task import DataSource
 from onward.training.display import plain_console
 from onward.training.preparation.card import Card
-from onward.training.preparation.fitting import fitted
 
 
-def export_model(source: ModelSource, data_name: str | None, reading: Reading, out: Path | None) -> None:
+def export_model(source: ModelSource, data_name: str | None, reading: DataOptions, out: Path | None) -> None:
     out = out or Path(f"{source.name}.onnx")
     if out.suffix.lower() not in (".onnx", ".safetensors"):
         raise OnwardError(f"Cannot tell what to write into {out}. End its name in .onnx or .safetensors.")
-    _keep(source.path, out)
-    data = None if data_name is None else source.read(data_name, reading, augment=False)
+    _refuse_overwrite(source.path, out)
+    task, data = None, None
+    if data_name is not None:
+        task, data = Preferences().read(DataSource(data_name, source.request(reading)))
     model = source.build(data.info if data else None, reading)
     weights_alone = out.suffix.lower() == ".safetensors"
     _warn_unused(source, reading, has_data=data is not None, weights_alone=weights_alone)
     if weights_alone:
         save_weights(model, out)
-    elif data is not None:
-        split = source.card.info and source.card.info.split  # of the rows that the weights have learnt
+    elif task and data:
+        split = source.card.info and source.card.info.split  # it stays that of the training data
         card = source.card_for(replace(data.info, split=split or None), reading)
-        example = (
-            fitted(data.train, model, card, data.name, images=data.info.kind == "image").take([0]).inputs
-        )
+        example = task.prepare(data.train, model, card, data.name).take([0]).inputs
         export(model, out, example=example, metadata=card.to_metadata())
     elif isinstance(model, ImportedModel):
         card = source.card_for(source.card.info, reading)
@@ -45,11 +48,8 @@ def export_model(source: ModelSource, data_name: str | None, reading: Reading, o
     plain_console().print(f"Wrote {out}.")
 
 
-def _warn_unused(source: ModelSource, reading: Reading, *, has_data: bool, weights_alone: bool) -> None:
-    defaults = vars(Reading())
-    for name, value in vars(reading).items():
-        if value in (defaults[name], [], ()):
-            continue
+def _warn_unused(source: ModelSource, reading: DataOptions, *, has_data: bool, weights_alone: bool) -> None:
+    for name, value in given(reading).items():
         flag = f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
         is_stored = name in ("mean", "std") or (name == "image_size" and not source.builtin)
         if is_stored and weights_alone:
@@ -61,10 +61,10 @@ def _warn_unused(source: ModelSource, reading: Reading, *, has_data: bool, weigh
 def write_gradient(
     source: str, wrt: Sequence[str] | None, of: Sequence[str] | None, shapes: Sequence[str], out: Path | None
 ) -> None:
-    """Without `wrt`, by every trainable weight."""
+    """Without `wrt`, it differentiates with respect to every trainable weight."""
     path = model_file(source)
     out = out or Path(f"{path.stem}.grad.onnx")
-    _keep(path, out)
+    _refuse_overwrite(path, out)
     names = wrt or [name for name, _ in ImportedModel(path).named_parameters()]
     if not names:
         raise OnwardError(f"{path} has no trainable weights. Name an input with --wrt.")
@@ -85,6 +85,6 @@ def _parse_shape(text: str) -> tuple[str, list[int]]:
     return name, list(map(int, sizes))
 
 
-def _keep(source: Path | None, out: Path) -> None:
+def _refuse_overwrite(source: Path | None, out: Path) -> None:
     if source and source.exists() and out.exists() and out.samefile(source):
         raise OnwardError(f"{out} is the model itself. Choose another name with --out.")

@@ -6,7 +6,8 @@ from dataclasses import asdict
 
 from onward.cli.jobs import summary
 from onward.cli.jobs.sources import model_file
-from onward.cli.jobs.tuning import Tuning
+from onward.cli.jobs.tuning import tune
+from onward.cli.options import ModelOptions
 from onward.frontend.imported.inspection import Inspection, WeightInfo, inspect
 from onward.frontend.imported.model import ImportedModel
 from onward.frontend.nn.module import listed
@@ -15,9 +16,9 @@ from onward.training.display import plain_console, printable
 _WIDEST_NAME = 60
 
 
-def report(source: str, tuning: Tuning, *, as_json: bool) -> None:
+def report(source: str, tuning: ModelOptions, *, as_json: bool) -> None:
     path, console = model_file(source), plain_console()
-    found = inspect(tuning.apply(ImportedModel(path, tuning.cut or None)))
+    found = inspect(tune(ImportedModel(path, tuning.cut or None), tuning))
     if as_json:
         weights = [asdict(weight) | {"trainable": weight.trainable} for weight in found.weights]
         console.print(
@@ -36,7 +37,7 @@ def report(source: str, tuning: Tuning, *, as_json: bool) -> None:
 
 
 def _weight_lines(weights: list[WeightInfo]) -> list[str]:
-    """Padded by hand, since a name that is wrapped or cut cannot be copied."""
+    """Pads the columns without rich, which would wrap or cut long names so that they cannot be copied."""
     rows = [("weight", "type", "status", "why")]
     rows += [(w.name, f"{w.dtype}{list(w.shape)}", _status(w), w.reason) for w in weights]
     widths = [min(max(len(row[column]) for row in rows), _WIDEST_NAME) for column in range(3)]

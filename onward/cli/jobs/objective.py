@@ -1,115 +1,127 @@
-"""Chooses a loss from its name, its options and the data."""
+"""Chooses the task and the loss from the flags, the model's metadata and the data."""
 
 import inspect
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from onward.cli.jobs.answers import Answer
+from onward.cli.flags import given
 from onward.cli.jobs.factory import find_function, is_python
+from onward.cli.options import LossOptions
 from onward.data import DataInfo, Dataset
 from onward.data.readers.arrays import Targets
-from onward.errors import OnwardError, OnwardWarning
+from onward.data.readers.files import warn
+from onward.data.request import Request
+from onward.errors import DataError, OnwardError
 from onward.frontend.losses import IGNORED, LOSSES, Loss, find_loss
-from onward.training.preparation.card import Card
-
-CROSS_ENTROPY, BINARY, MSE, RANKING = "cross_entropy", "binary_cross_entropy", "mse", "margin_ranking"
+from onward.tasks import TASKS, find_task, guess_task
+from onward.tasks.classify import CROSS_ENTROPY
+from onward.tasks.task import Clues, DataSource, Task
+from onward.training.preparation.card import Card, loss_name
 
 
 @dataclass(frozen=True)
 class Objective:
-    """`name` is None until the data decides it. `options` are by the names of their flags."""
+    """A task with its loss. `loss_options` has the names of the flags, as in a model's metadata."""
 
-    name: str | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)
+    task: Task
+    loss: str
+    loss_options: Mapping[str, Any]
+    is_guess: bool
+
+    def make_loss(self) -> Loss:
+        kind, arguments = self.task.losses.get(self.loss), {}
+        for flag, value in self.loss_options.items():
+            name = "weight" if flag == "class_weights" else flag
+            if kind and name in inspect.signature(kind).parameters:
+                arguments[name] = value
+            else:
+                warn_unused(flag, f"the loss {self.loss}")
+        if kind is None:
+            return find_function(self.loss)
+        try:
+            return kind(**arguments)
+        except (TypeError, ValueError) as error:
+            message = f"The model's stored loss options are corrupt ({error}). Give --loss."
+            raise OnwardError(message) from None
+
+    def stored_in(self, card: Card) -> Card:
+        if self.loss in self.task.losses:
+            return replace(card, task=self.task.name, loss=self.loss, loss_options=dict(self.loss_options))
+        # A model's file never names code to run, nor keeps a guess that was made for that code.
+        return replace(card, task=None if self.is_guess else self.task.name, loss=None, loss_options={})
+
+
+@dataclass(frozen=True)
+class Preferences:
+    """The task and the loss as far as the flags and the model's metadata say. The data decides the rest."""
+
+    task: Task | None = None
+    loss: str | None = None
+    loss_options: Mapping[str, Any] = field(default_factory=dict)
+    task_is_named: bool = False
 
     @classmethod
-    def of(cls, card: Card, *, loss: str | None, **flags: Any) -> "Objective":
-        """The flags, and else what the model was trained with. A model's file never names code to run."""
-        given = {key: value for key, value in flags.items() if value is not None}
-        if loss is None:
-            return cls(card.loss, card.loss_options | given) if card.loss in LOSSES else cls(None, given)
-        if is_python(loss):
-            return cls(loss, given)
-        kind = type(find_loss(loss))
-        return cls(next(name for name, known in LOSSES.items() if type(known) is kind), given)
+    def of(cls, card: Card, task_name: str | None, flags: LossOptions) -> "Preferences":
+        task, options = find_task(task_name) if task_name else None, given(replace(flags, loss=None))
+        loss = flags.loss
+        if loss is not None and not (is_python(loss) or _is_known(loss)):
+            loss = loss_name(find_loss(loss))
+        if loss is None and _is_known(card.loss) and (task is None or card.loss in task.losses):
+            loss, options = card.loss, card.loss_options | options
+        if task and _is_known(loss) and loss not in task.losses:
+            losses = ", ".join(task.losses)
+            raise OnwardError(f"The task {task.name} does not use the loss {loss}. Its losses are {losses}.")
+        if task is None and card.task and (loss == card.loss or not (card.loss or _is_known(loss))):
+            task = find_task(card.task)
+        return cls(task, loss, options, bool(task_name))
 
-    def reading(self, stored: DataInfo | None) -> dict[str, Any]:
-        """The fields of a `Request` that say what a file's target holds."""
+    def request(self, request: Request, stored: DataInfo | None = None) -> Request:
+        """Tells the readers what a file's labels are."""
         targets: Targets | None = None
-        if self.name in LOSSES:
-            targets = "labels" if self.name == CROSS_ENTROPY else "values"
+        if self.loss in LOSSES:
+            targets = "labels" if self.loss == CROSS_ENTROPY else "values"
+        elif self.task:
+            targets = self.task.targets
         elif stored:
             targets = "labels" if stored.classes else "values"
-        own_loss = self.name is not None and self.name not in LOSSES
-        return {
-            "targets": targets,
-            "ignored": self.options.get("ignore_index", IGNORED),
-            "own_loss": own_loss,
-        }
+        ignored = self.loss_options.get("ignore_index", IGNORED)
+        return replace(request, targets=targets, ignored=ignored, own_loss=is_python(self.loss or ""))
 
-    def decided(self, info: DataInfo, width: int | None) -> "Objective":
-        """`width` is that of the model's output, if it is known."""
-        if self.name in LOSSES and self.name != CROSS_ENTROPY and (info.classes or 0) > 2 and width != 1:
+    def read(self, source: DataSource) -> tuple[Task, Dataset]:
+        """Returns the data, and the task that has read it."""
+        task = self.task or guess_task(Clues(self.loss, source=source))
+        try:
+            data = task.read(source)
+        except DataError as error:
+            if not self.task_is_named:
+                raise
+            raise DataError(f"With --task {task.name}: {error}") from error
+        if self.task_is_named and not task.accepts(data, source.request):
+            held = f"{data.info.target_size} number(s) a row"
+            held = f"{data.info.classes} distinct labels" if data.info.classes else held
+            raise DataError(
+                f"The task {task.name} needs {task.needs}, but {source.name} has {held}. "
+                "Correct the labels, or leave out --task."
+            )
+        if limit := source.request.limit:
+            data = replace(data, train=data.train.head(limit), val=data.val and data.val.head(limit))
+        return task, data
+
+    def decide(self, source: DataSource, info: DataInfo, width: int | None) -> Objective:
+        """`width` is the size of one row of the model's output, if it is known."""
+        if self.loss in LOSSES and self.loss != CROSS_ENTROPY and (info.classes or 0) > 2 and width != 1:
             raise OnwardError(
-                f"The data has labels of {info.classes} classes, and the loss {self.name} needs a number for "
+                f"The data has labels of {info.classes} classes, and the loss {self.loss} needs a number for "
                 f"each output. Use {CROSS_ENTROPY}, or save such numbers as y in a .npz file."
             )
-        if self.name:
-            return self
-        if info.multi_label:
-            return replace(self, name=BINARY)
-        if info.classes is None or (width == 1 and info.classes > 2):
-            return replace(self, name=MSE)
-        return replace(self, name=BINARY if width == 1 else CROSS_ENTROPY)
-
-    def sizing(self, data: Dataset) -> DataInfo:
-        """The description from which a new model gets the outputs that this loss needs."""
-        target = data.train.target
-        if self.name == RANKING:
-            return replace(data.info, classes=None, target_size=2)
-        if self.name == BINARY and data.info.classes == 2 and target is not None:
-            return replace(data.info, classes=None, target_size=np.size(target[0]))
-        return data.info
-
-    def on(self, card: Card) -> Card:
-        known = self.name in LOSSES
-        return replace(
-            card, loss=self.name if known else None, loss_options=dict(self.options) if known else {}
-        )
-
-    def make(self) -> Loss:
-        assert self.name is not None
-        kind: Any = type(LOSSES[self.name]) if self.name in LOSSES else None
-        options = {"weight" if key == "class_weights" else key: value for key, value in self.options.items()}
-        taken = inspect.signature(kind).parameters if kind else {}
-        for flag, key in zip(self.options, options, strict=True):
-            if key not in taken:
-                warn_unused(flag, f"the loss {self.name}")
-        if kind is None:
-            return find_function(self.name)
-        try:
-            loss: Loss = kind(**{key: value for key, value in options.items() if key in taken})
-        except (TypeError, ValueError) as error:
-            raise OnwardError(
-                f"The model's stored loss options are damaged ({error}). Give --loss."
-            ) from None
-        return loss
+        task = self.task or guess_task(Clues(self.loss, width, info, source))
+        return Objective(task, self.loss or task.default_loss(width), self.loss_options, self.task is None)
 
 
-def answer_of(card: Card, width: int | None, *, names_classes: bool) -> Answer:
-    """A model that does not say what it was trained for is taken for a classifier if its output is a row."""
-    if card.loss == BINARY:
-        return "classes" if width == 1 or (card.info and card.info.target_size == 1) else "decisions"
-    if card.loss:
-        return "classes" if card.loss == CROSS_ENTROPY else "values"
-    if card.info:
-        return "classes" if card.info.classes else "values"
-    return "classes" if names_classes or (width or 0) > 1 else "values"
+def _is_known(loss: str | None) -> bool:
+    return any(loss in task.losses for task in TASKS.values())
 
 
 def warn_unused(flag: str, subject: str) -> None:
-    warnings.warn(f"--{flag.replace('_', '-')} has no effect with {subject}.", OnwardWarning, stacklevel=2)
+    warn(f"--{flag.replace('_', '-')} has no effect with {subject}.")

@@ -15,19 +15,19 @@ from onward.training.display import printable
 from onward.training.trainer import Trainer, stepper_of
 
 TRACE_FILE = "profile.json"
-_LEAST_STEPS, _MOST_STEPS, _SECONDS = 3, 50, 3
+_MIN_STEPS, _MAX_STEPS, _SECONDS = 3, 50, 3
 _LINES = 15
 
 
 def time_steps(trainer: Trainer, batch: Batch) -> tuple[list[Timing], int]:
-    """The timings of some more steps on one batch, and how many those were."""
+    """Runs some more steps on one batch, and returns their timings and their number."""
     stepper = stepper_of(trainer)
     stepper.jit.cache.clear()  # only a new session can be profiled
     with profiling() as profiler:
         trainer.step(batch.inputs, batch.target)
         trainer.flush()
         steps, end = 0, monotonic() + _SECONDS
-        while steps < _MOST_STEPS and all(stepper.world.share(steps < _LEAST_STEPS or monotonic() < end)):
+        while steps < _MAX_STEPS and all(stepper.world.share(steps < _MIN_STEPS or monotonic() < end)):
             for _ in range(stepper.accumulate):
                 trainer.step(batch.inputs, batch.target)
             steps += stepper.accumulate
@@ -63,7 +63,7 @@ def _largest(timings: Sequence[Timing], key: str) -> list[tuple[str, int, int]]:
 
 
 def _write_trace(timings: Sequence[Timing], path: Path) -> None:
-    """Two tracks: the layers, and the ops."""
+    """Writes a Chrome trace with one track for the layers and one for the ops."""
     events = [
         {"name": name, "ph": "X", "pid": 0, "tid": track, "ts": t.start - timings[0].start, "dur": t.duration}
         for t in timings

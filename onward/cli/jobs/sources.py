@@ -1,121 +1,112 @@
-"""What MODEL and DATA name."""
+"""Opens what the user gave as MODEL."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import replace
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
 
+from onward import models
 from onward.cli.jobs.factory import call_factory, is_python
-from onward.cli.jobs.tuning import Tuning
-from onward.data import DataInfo, Dataset
-from onward.data.load import form_of, read
+from onward.cli.jobs.tuning import tune
+from onward.cli.options import DataOptions, ModelOptions
+from onward.data import DataInfo
+from onward.data.load import form_of
 from onward.data.readers.files import warn
 from onward.data.request import Needs, Request
 from onward.errors import ModelError, OnwardError
-from onward.frontend.imported.model import ImportedModel, analysis_of, load
+from onward.frontend.imported.model import ImportedModel, load
+from onward.frontend.imported.pretrained import is_pretrained
 from onward.frontend.nn.init import manual_seed
 from onward.frontend.nn.module import Module
+from onward.models.catalog import takes_text
 from onward.training.checkpoint.run_folder import CHECKPOINT_FOLDER, MODEL_FILE
-from onward.training.preparation.card import Card
-from onward.training.preparation.needs import needs_of, without_labels
-
-
-class Catalog(NamedTuple):
-    """The built-in models, which this package may not import."""
-
-    names: Collection[str]
-    build: Callable[..., Module]
-    defaults: Callable[[str], Any]
-    general_defaults: Any
-    table_defaults: Any
-    takes_text: Callable[[str], bool]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Reading:
-    """How the data is read and prepared."""
-
-    data_dir: Path | None = None
-    limit: int | None = None
-    image_size: int | None = None
-    mean: Sequence[float] | None = None
-    std: Sequence[float] | None = None
-    label: Sequence[str] | None = None
-    text: Sequence[str] | None = None
-    drop: Sequence[str] | None = None
-    categorical: Sequence[str] | None = None
-    fill_missing: bool = False
-    standardize: bool | None = None
-    decimal: str | None = None
-    tokenizer: Path | None = None
-    max_length: int | None = None
-    old_guesses: bool = False  # to resume a run that began with them
+from onward.training.preparation.card import Card, card_of, without_labels
+from onward.training.preparation.image_config import file_beside, read_config
+from onward.training.preparation.inputs import has_open_size
+from onward.training.preparation.needs import input_specs, needs_of
 
 
 class ModelSource:
-    """A file is read at once, since it says how to read the data. Other models are sized from the data."""
+    """A file is loaded at once, since it says how to read the data. Other models are sized from the data."""
 
-    def __init__(self, source: str, catalog: Catalog, tuning: Tuning, seed: int = 0) -> None:
+    def __init__(self, source: str, tuning: ModelOptions, seed: int = 0) -> None:
         manual_seed(seed)
-        self.builtin = source.lower() if source.lower() in catalog.names else None
-        self.defaults = [
-            *([catalog.defaults(self.builtin)] if self.builtin else []),
-            catalog.general_defaults,
-        ]
+        self.builtin = source.lower() if source.lower() in models.MODELS else None
         self.path: Path | None = None
         self.card = Card()
-        self._source, self._catalog, self._tuning = source, catalog, tuning
-        self._loaded: ImportedModel | None = None
+        self._source, self._tuning = source, tuning
+        self._file: ImportedModel | None = None
         if self.builtin or is_python(source):
-            tuning.refuse_cut(source)
+            if tuning.cut:
+                raise OnwardError(
+                    f"--cut names a tensor of an .onnx file, and {source} is none. Export it first."
+                )
             self.name = self.builtin or Path(source.rpartition(":")[0] or source).stem
             return
-        self.path = model_file(source, catalog.names)
-        self.name = self.path.resolve().parent.name if self.path.name == MODEL_FILE else self.path.stem
-        self._loaded = load(self.path, outputs=tuning.cut or None)
-        self.card = Card.from_metadata(analysis_of(self._loaded).original.metadata_props)
+        self.path = model_file(source, models.MODELS)
+        self.name = _model_name(self.path)
+        self._file = load(self.path, outputs=tuning.cut or None)
+        self.card = card_of(self._file)
         if tuning.cut or tuning.classes:
             self.card = self.card.with_other_output(tuning.classes)
 
-    def require_trained(self) -> None:
-        if self.builtin and not self._tuning.weights:
-            raise OnwardError(
-                f"{self.builtin} has no trained weights. Give a run's folder, its model.onnx, or --weights."
-            )
+    @cached_property
+    def is_pretrained(self) -> bool:
+        return bool(self._file and is_pretrained(self._file))
 
-    def defaults_for(self, data_name: str) -> list[Any]:
-        is_table = (
-            self.builtin and not self._catalog.takes_text(self.builtin) and form_of(data_name) == "table"
-        )
-        return [self._catalog.table_defaults, *self.defaults] if is_table else self.defaults
+    def with_files_beside(self, data_name: str, reading: DataOptions, *, fine_tunes: bool) -> DataOptions:
+        """Takes a pretrained file's tokenizer or image size from its folder, unless they are known."""
+        if self._file is None or self.path is None or self.card.info:
+            return reading
+        inputs, form = list(input_specs(self._file).values()), form_of(data_name)
+        if all("int" in each.dtype and len(each.row or ()) == 1 for each in inputs):
+            # Without the recipe, a file with one input gets a vocabulary made from the data.
+            if form in ("table", "built-in") and (fine_tunes or (len(inputs) > 1 and self.is_pretrained)):
+                return replace(
+                    reading, tokenizer=reading.tokenizer or file_beside(self.path, "tokenizer.json")
+                )
+            return reading
+        takes_images = len(inputs[0].row or ()) == 3 and form in ("images", "built-in", "arrays")
+        if fine_tunes and takes_images and has_open_size(self._file) and not reading.image_size:
+            return replace(reading, image_size=config.size if (config := read_config(self.path)) else None)
+        return reading
 
-    def request(self, reading: Reading, like: DataInfo | None = None, **options: Any) -> Request:
-        """What the model has stored about its data, or else `like`, overrules the guesses from a file."""
+    def request(self, reading: DataOptions) -> Request:
+        """How to read data for this model. What it has stored about its data overrules any guess."""
         stored, needs = self.card.info, Needs()
         if self.builtin:
-            needs = Needs(any_order=True, text=self._catalog.takes_text(self.builtin))
-        elif self._loaded:
-            needs = needs_of(self._loaded)
+            needs = Needs(any_order=True, text=takes_text(self.builtin))
+        elif self._file:
+            needs = needs_of(self._file)
         if self._tuning.classes:
             stored = stored and without_labels(stored)
             needs = replace(needs, class_names=None, outputs=1 if self._tuning.classes == 1 else None)
-        flags = {key: value for key, value in vars(reading).items() if value is not None}
-        own = {key: value for key, value in flags.items() if key not in ("mean", "std")}
-        shifted = bool(reading.mean or self.card.mean)
-        return Request(like=like or stored, model=needs, shifted=shifted, **own, **options)
+        return Request(
+            like=stored,
+            model=needs,
+            augment=False,
+            shifted=bool(reading.mean or self.card.mean),
+            data_dir=reading.data_dir,
+            limit=reading.limit,
+            image_size=reading.image_size,
+            label=reading.label or (),
+            text=reading.text or (),
+            drop=reading.drop or (),
+            categorical=reading.categorical or (),
+            fill_missing=reading.fill_missing,
+            standardize=reading.standardize,
+            decimal=reading.decimal,
+            encoding=reading.encoding,
+            tokenizer=reading.tokenizer,
+            max_length=reading.max_length,
+        )
 
-    def read(self, name: str, reading: Reading, like: DataInfo | None = None, **options: Any) -> Dataset:
-        data, limit = read(name, self.request(reading, like, **options)), reading.limit
-        if data.info.table and self._tuning.weights and not (like or self.card.info):
+    def build(self, info: DataInfo | None, reading: DataOptions) -> Module:
+        if info and info.table and self._tuning.weights and not self.card.info:
             warn("Weights alone do not say how columns were scaled, so this table's own means are used.")
-        if limit is None:
-            return data
-        return replace(data, train=data.train.head(limit), val=data.val and data.val.head(limit))
-
-    def build(self, info: DataInfo | None, reading: Reading) -> Module:
-        if self._loaded:
-            return self._tuning.apply(self._loaded)
+        if self._file:
+            return tune(self._file, self._tuning)
         if info and self._tuning.classes:
             info = replace(info, classes=self._tuning.classes)
         if not self.builtin:
@@ -129,10 +120,10 @@ class ModelSource:
                 "The built-in models normalise their input themselves. Leave out --mean and --std."
             )
         else:
-            model = self._catalog.build(self.builtin, info, image_size=reading.image_size)
-        return self._tuning.apply(model)
+            model = models.build(self.builtin, info, image_size=reading.image_size)
+        return tune(model, self._tuning)
 
-    def card_for(self, info: DataInfo | None, reading: Reading) -> Card:
+    def card_for(self, info: DataInfo | None, reading: DataOptions) -> Card:
         """The flags overrule what the model has stored. A built-in model resizes its input itself."""
         if reading.image_size and info and info.kind != "image":
             raise OnwardError("--image-size is for images, and the data holds none. Leave it out.")
@@ -145,8 +136,17 @@ class ModelSource:
         )
 
 
+def _model_name(path: Path) -> str:
+    """A file that is just called model.onnx is named after its folder."""
+    if path.name != MODEL_FILE:
+        return path.stem
+    folder = path.resolve().parent
+    # The Hugging Face cache links each file to models--OWNER--NAME/blobs/HASH.
+    return folder.parent.name.rpartition("--")[2] if folder.match("models--*/blobs") else folder.name
+
+
 def model_file(source: str, builtin: Collection[str] = ()) -> Path:
-    """A run's folder stands for its model."""
+    """Finds the .onnx file. A run's folder stands for the model in it."""
     path = Path(source).expanduser()
     if (path / MODEL_FILE).is_file():
         return path / MODEL_FILE

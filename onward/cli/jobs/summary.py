@@ -1,15 +1,16 @@
 """The lines that say what is about to be trained."""
 
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from rich.console import Console
 
+from onward.cli.jobs.objective import Objective
 from onward.data import DATASETS, Dataset, Samples
+from onward.data.readers.files import warn
+from onward.data.request import Request
 from onward.data.tokenizer import MASK
-from onward.errors import OnwardWarning
 from onward.frontend.imported.analysis.findings import findings
 from onward.frontend.imported.model import ImportedModel, analysis_of
 from onward.frontend.nn.module import Module
@@ -43,39 +44,48 @@ def of_model(name: str, model: Module) -> Iterator[Line]:
         "tracks": [w.name for w in statistics if w.trains],
         "fixed": [w.name for w in analysis_of(model).weights if w.verdict.role == "constant"],
     }
-    yield from ((title, _some(names)) for title, names in groups.items() if names)
+    yield from ((title, _first_names(names)) for title, names in groups.items() if names)
     for finding in findings(analysis_of(model)):
-        warnings.warn(finding, OnwardWarning, stacklevel=2)
+        warn(finding)
 
 
 def of_data(data: Dataset, ready: Dataset) -> Iterator[Line]:
     held = f"{len(data.val):,}" if data.val else "none"
-    task = f", {data.info.classes} classes" if data.info.classes else ""
-    yield "data", f"{data.name}: {len(data.train):,} rows of {_row(data.train)}{task}; {held} held out"
+    classes = f", {data.info.classes} classes" if data.info.classes else ""
+    yield (
+        "data",
+        f"{data.name}: {len(data.train):,} rows of {_row_shape(data.train)}{classes}; {held} held out",
+    )
     if table := data.info.table:
         kinds = [c.name + (f" ({c.width} categories)" if c.kind == "category" else "") for c in table.columns]
-        yield "columns", _some(kinds, "")
-        read_as = "" if task else ", each a yes or a no" if data.info.multi_label else ", as numbers"
-        yield "label", _some([label.name for label in table.labels], "") + read_as
+        yield "columns", _first_names(kinds, "")
+        read_as = "" if classes else ", each a yes or a no" if data.info.multi_label else ", as numbers"
+        yield "label", _first_names([label.name for label in table.labels], "") + read_as
     if data.info.class_names and (table or data.name not in DATASETS):
-        yield "classes", _some(data.info.class_names, "")
-    if data.info.tokenizer and (cut := _share_cut(data.train)) > 0.1:
+        yield "classes", _first_names(data.info.class_names, "")
+    if data.info.tokenizer and (cut := _share_truncated(data.train)) > 0.1:
         yield (
             "length",
             f"about {cut:.0%} of the texts are cut at {data.info.shape[0]} tokens; see --max-length",
         )
-    if _row(ready.train) != _row(data.train):
-        yield "input", f"converted to {_row(ready.train)}"
+    if _row_shape(ready.train) != _row_shape(data.train):
+        yield "input", f"converted to {_row_shape(ready.train)}"
 
 
-def of_step(trainer: Trainer, loss: str, batch_size: int) -> Line:
-    optimizer, ranks = trainer.optimizer, stepper_of(trainer).world.world_size
-    batch = f"batch {batch_size}" + (
-        f" x {stepper_of(trainer).accumulate} accumulated" if stepper_of(trainer).accumulate > 1 else ""
-    )
-    place = str(stepper_of(trainer).jit.choice.backend)
-    place += f", each of {ranks} ranks" if ranks > 1 else ""
-    return "step", f"{loss}, {type(optimizer).__name__} at lr {optimizer.lr:g}, {batch} on {place}"
+def of_reading(data: Dataset, request: Request, found_tokenizer: bool) -> Iterator[Line]:
+    if request.old_guesses and data.info.table:
+        yield "note", "dates, codes and labels are read as the Onward that began this run did"
+    if found_tokenizer:
+        yield "tokens", f"from {request.tokenizer}"
+
+
+def of_step(trainer: Trainer, objective: Objective, batch_size: int) -> Iterator[Line]:
+    yield "task", objective.task.name + (" (guessed; see --task)" if objective.is_guess else "")
+    stepper, optimizer = stepper_of(trainer), trainer.optimizer
+    batch = f"batch {batch_size}" + (f" x {stepper.accumulate} accumulated" if stepper.accumulate > 1 else "")
+    place = str(stepper.jit.choice.backend)
+    place += f", each of {trainer.world_size} ranks" if trainer.world_size > 1 else ""
+    yield "step", f"{objective.loss}, {type(optimizer).__name__} at lr {optimizer.lr:g}, {batch} on {place}"
 
 
 def of_recipe(optimizer: Optimizer) -> Iterator[Line]:
@@ -85,15 +95,15 @@ def of_recipe(optimizer: Optimizer) -> Iterator[Line]:
         yield "recipe", f"for pretrained weights: the head first, then the body too. {parts}"
 
 
-def _row(samples: Samples) -> str:
+def _row_shape(samples: Samples) -> str:
     return " and ".join("x".join(map(str, a.shape[1:])) or "1" for a in samples.take([0]).inputs.values())
 
 
-def _share_cut(samples: Samples) -> float:
+def _share_truncated(samples: Samples) -> float:
     mask = samples.take(np.linspace(0, len(samples) - 1, 256)).inputs.get(MASK)
     return 0 if mask is None else float(mask.all(axis=1).mean())
 
 
-def _some(names: Sequence[str], hint: str = " (`onward inspect` lists all)") -> str:
+def _first_names(names: Sequence[str], hint: str = " (`onward inspect` lists all)") -> str:
     rest = len(names) - _NAMES_SHOWN
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more{hint}" if rest > 0 else "")

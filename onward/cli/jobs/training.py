@@ -2,14 +2,14 @@
 
 import shlex
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from onward.cli.jobs import summary
-from onward.cli.jobs.job import Job, plain_name, pointing_to_image_size
-from onward.cli.jobs.optimizing import Scheduling
+from onward.cli.jobs.job import Job, plain_name, set_up, suggesting_image_size
+from onward.cli.jobs.optimizing import allows_recipe, make_schedule
 from onward.cli.jobs.profile import report, time_steps
+from onward.cli.options import DeviceOptions, SplitOptions, StepOptions, TrainOptions
 from onward.data import count_batches
 from onward.data.samples import Batch
 from onward.errors import OnwardError
@@ -23,32 +23,43 @@ from onward.training.preparation.image_config import Convention
 from onward.training.trainer import stepper_of
 
 
-def train(
-    job: Job,
-    scheduling: Scheduling,
-    *,
-    quiet: bool,
-    profile: bool = False,
-    dump_passes: Path | None = None,
-    **options: Any,
-) -> None:
-    """`options` are the rest of a `Plan`."""
-    trainer, world, folder, card = job.trainer, stepper_of(job.trainer).world, job.folder, job.card
-    if (profile or dump_passes) and stepper_of(trainer).eager:
+def train(options: TrainOptions) -> None:
+    job = set_up(options, automatic=allows_recipe(options.step.optimizer, options.schedule))
+    run, stepper, optimizer = options.run, stepper_of(job.trainer), job.trainer.optimizer
+    world, folder, card = stepper.world, job.folder, job.card
+    if (run.profile or run.dump_passes) and stepper.eager:
         raise OnwardError("--profile and --dump-passes show a compiled step. Leave out --no-graph.")
-    updates = count_batches(
-        len(job.data.train), job.batch_size * stepper_of(trainer).accumulate, world.world_size
+    updates = count_batches(len(job.data.train), job.batch_size * options.accumulate, world.world_size)
+    optimizer.schedule = make_schedule(options.schedule, optimizer, job.epochs, updates)
+    plan = Plan(
+        job.epochs,
+        job.batch_size,
+        shuffle=True,
+        resume=run.resume,
+        checkpoint_every=run.checkpoint_every,
+        patience=run.patience,
+        keep_best=run.keep_best,
+        monitor=run.monitor,
+        tensorboard=run.tensorboard,
     )
-    trainer.optimizer.schedule = scheduling.make(trainer.optimizer, job.epochs, updates)
-    plan = Plan(job.epochs, job.batch_size, shuffle=True, **options)
-    console = plain_console(quiet=quiet or world.global_rank > 0)
-    summary.show(console, [*job.summary, *summary.of_recipe(trainer.optimizer), ("out", str(folder))])
-    stored: dict[str, Any] = {"metadata": card.to_metadata(), "notes": job.notes}
+    console = plain_console(quiet=run.quiet or world.global_rank > 0)
+    summary.show(console, [*job.summary, *summary.of_recipe(optimizer), ("out", str(folder))])
+    metadata, verbose = card.to_metadata(), not run.quiet
     with (
-        pointing_to_image_size(trainer.model, job.data),
-        dumping_passes(None if world.global_rank else dump_passes),
+        suggesting_image_size(stepper.model, job.data),
+        dumping_passes(None if world.global_rank else run.dump_passes),
     ):
-        fit(stepper_of(trainer), job.data, None, plan, folder, verbose=not quiet, about=job.name, **stored)
+        fit(
+            stepper,
+            job.data,
+            None,
+            plan,
+            folder,
+            verbose=verbose,
+            metadata=metadata,
+            about=job.name,
+            notes=job.notes,
+        )
     console.print(f"The curves are in {folder / REPORT_FILE}.")
     if (folder / WEIGHTS_FILE).exists() and not (folder / MODEL_FILE).exists():
         console.print(f"Wrote {folder / WEIGHTS_FILE}. Give it to other commands with --weights.")
@@ -58,12 +69,14 @@ def train(
         )
     if job.data.info.kind == "image" and (card.mean or card.std):
         console.print(f"Other runtimes must feed it {Convention(card.mean, card.std)}.")
-    if profile:  # last, as its steps change the weights
-        timings, steps = time_steps(trainer, _first_batch(job))
+    if run.profile:  # it comes last, because its steps change the weights
+        timings, steps = time_steps(job.trainer, _first_batch(job))
         world.on_rank_zero(lambda: report(plain_console(), timings, steps, folder))
 
 
-def compile_step(job: Job, out: Path | None) -> None:
+def compile_step(step: StepOptions, out: Path | None) -> None:
+    options = TrainOptions(step=step, splits=SplitOptions(augment=False), device=DeviceOptions("cpu"))
+    job = set_up(options, automatic=False)
     folder, rows = out or Path(f"{plain_name(job.name)}-step"), job.data.train
     check_fit(stepper_of(job.trainer), rows, job.batch_size)
     batch = _first_batch(job)

@@ -1,1 +1,1 @@
-"""Fits data to a model as its file and its metadata ask, for the commands and for `fit` alike."""
+"""Converts data to what a model's file and metadata ask for. The commands and `fit` both use it."""

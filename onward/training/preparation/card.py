@@ -1,4 +1,4 @@
-"""What a trained model carries in its metadata, so that later commands prepare data as training did."""
+"""The model card: metadata with which later commands prepare data and read outputs as training did."""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +8,9 @@ from typing import Any
 from onward.data import DataInfo
 from onward.errors import ModelError
 from onward.frontend.imported.files.metadata import DATA_INFO_KEY, TRAINING_KEY
-from onward.training.preparation.needs import without_labels
+from onward.frontend.imported.model import ImportedModel, analysis_of
+from onward.frontend.losses import LOSSES, Loss
+from onward.frontend.nn.module import Module
 
 _FORMAT_VERSION = 1
 
@@ -22,11 +24,12 @@ class Card:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     image_size: int | None = None
+    task: str | None = None  # absent from older files, where the loss and the data imply it
 
     def with_other_output(self, classes: int | None) -> "Card":
-        """For a model that was cut or got a new head: only what concerns its input still holds."""
+        """After a cut or a new head, only the facts about the input still hold."""
         info = self.info and replace(without_labels(self.info), classes=classes, multi_label=False)
-        return replace(self, info=info, loss=None, loss_options={})
+        return replace(self, info=info, task=None, loss=None, loss_options={})
 
     def to_metadata(self) -> dict[str, str]:
         own = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "info"}
@@ -46,9 +49,26 @@ class Card:
                     f"Onward reads format {_FORMAT_VERSION}. Upgrade Onward."
                 )
             mean, std = (tuple(map(float, stored[key])) if stored[key] else None for key in ("mean", "std"))
-            loss, size = stored["loss"], stored["image_size"]
-            return cls(info, loss and str(loss), dict(stored["loss_options"]), mean, std, size and int(size))
+            loss, size, task = stored["loss"], stored["image_size"], stored.get("task")
+            options = dict(stored["loss_options"])
+            return cls(info, loss and str(loss), options, mean, std, size and int(size), task and str(task))
         except (KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
             raise ModelError(
-                f"The model's metadata {TRAINING_KEY!r} is damaged ({error!r}). Export it again."
+                f"The model's metadata {TRAINING_KEY!r} is corrupt ({error!r}). Export it again."
             ) from None
+
+
+def card_of(model: Module) -> Card:
+    if not isinstance(model, ImportedModel):
+        return Card()
+    return Card.from_metadata(analysis_of(model).original.metadata_props)
+
+
+def loss_name(loss: Loss) -> str | None:
+    """The name under which a built-in loss is stored."""
+    return next((name for name, known in LOSSES.items() if type(known) is type(loss)), None)
+
+
+def without_labels(info: DataInfo) -> DataInfo:
+    table = info.table and replace(info.table, labels=())
+    return replace(info, classes=None, class_names=None, table=table)

@@ -1,4 +1,4 @@
-"""How a pretrained file wants its images: the usual conventions, and the configuration beside it."""
+"""How a pretrained file expects its pixels to be scaled, and the configuration files that say so."""
 
 import json
 import math

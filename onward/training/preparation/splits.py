@@ -1,4 +1,4 @@
-"""Holding rows out, and finding them again."""
+"""Holds rows out for validation, and finds the same rows again later."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from onward.ir import Array
 
 
 def hold_out(data: Dataset, share: float, stored: DataInfo | None = None) -> Dataset:
-    """A draw that no seed changes, so that runs can be compared. What `stored` held out comes first."""
+    """Ignores the seed, so that runs can be compared. Rows that the model has not seen are taken first."""
     rows = len(data.train)
     count = round(share * rows) if 0 < share < 1 else 0
     if not 0 < count < rows:
@@ -24,13 +24,13 @@ def hold_out(data: Dataset, share: float, stored: DataInfo | None = None) -> Dat
             warn(f"The model was trained on {seen:,} of the {count:,} held-out rows, so they score too well.")
     held = np.zeros(rows, bool)
     held[order[:count]] = True
-    return replace(_parted(data, held), info=replace(data.info, split=Split.of(data.train, held)))
+    return replace(_split(data, held), info=replace(data.info, split=Split.of(data.train, held)))
 
 
 def split_as_in_training(data: Dataset, stored: DataInfo | None) -> Dataset:
     """If the model was trained on a part of this data, the other rows are held out."""
     unseen = None if data.val else _unseen_rows(data, stored)
-    return data if unseen is None else _parted(data, unseen)
+    return data if unseen is None else _split(data, unseen)
 
 
 def _unseen_rows(data: Dataset, stored: DataInfo | None) -> Array | None:
@@ -42,5 +42,5 @@ def _unseen_rows(data: Dataset, stored: DataInfo | None) -> Array | None:
     return unseen
 
 
-def _parted(data: Dataset, held: Array) -> Dataset:
+def _split(data: Dataset, held: Array) -> Dataset:
     return replace(data, train=data.train.subset(~held), val=data.train.subset(held))

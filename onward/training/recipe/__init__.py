@@ -29,7 +29,7 @@ def fine_tuning(
     rereadable: bool,
     say: Callable[[str], None],
 ) -> Iterator[None]:
-    """Around the epochs of a run. One that is resumed has its head and its rates from the checkpoint."""
+    """Wraps the epochs of a run. A resumed run has its head and its rates from the checkpoint."""
     model, optimizer = stepper.model, stepper.optimizer
     statistics, own_schedule = moving_statistics(model), optimizer.schedule
     try:
@@ -65,5 +65,5 @@ def _schedule(stepper: Stepper, feed: Feed, plan: Plan, progress: Progress) -> S
         return Warmup(_SHORTEST_WARMUP)
     updates = plan.epochs * per_epoch
     warmup, decay = Warmup(count_warmup(updates)), CosineDecay(updates)
-    # As a product, so that a very short run never reaches the full rate: it could not recover from it.
+    # Multiplying the two keeps a very short run below the full rate, from which it could not recover.
     return lambda update: warmup(update - first) * decay(update - first)

@@ -10,8 +10,7 @@ import numpy as np
 from onward.data import Samples
 from onward.data.readers.files import warn
 from onward.frontend.imported.model import ImportedModel, analysis_of, path_of
-from onward.training.preparation.card import Card
-from onward.training.preparation.fitting import fitted
+from onward.training.preparation.card import Card, card_of
 from onward.training.preparation.image_config import (
     BYTES,
     IMAGENET,
@@ -21,24 +20,24 @@ from onward.training.preparation.image_config import (
     ImageConfig,
     read_config,
 )
-from onward.training.preparation.stored import card_of
+from onward.training.preparation.inputs import prepare_samples
 from onward.training.recipe.probe import Prober, draw_batches
 from onward.training.step.stepper import Stepper
 
-_FEWEST_ROWS, _MOST_ROWS, _ROWS_PER_CLASS = 320, 1024, 8
-_LEAST_GAIN = 0.03  # of the loss
+_MIN_ROWS, _MAX_ROWS, _ROWS_PER_CLASS = 320, 1024, 8
+_MIN_GAIN = 0.03  # relative to the loss
 _ROUNDING = 0.01
 
 
 def with_convention(
     stepper: Stepper, rows: Samples, card: Card, origin: str, notes: Mapping[str, Any]
 ) -> tuple[Card, str]:
-    """`card` with a mean and a deviation, and a line that gives the reason. `notes` are a resumed run's."""
+    """Returns `card` with a mean and a std, and a line that says why. A resumed run has them in `notes`."""
     model = stepper.model
     assert isinstance(model, ImportedModel) and card.info is not None
 
     def rows_for(convention: Convention) -> Samples:
-        return fitted(rows, model, replace(card, **vars(convention)), origin, images=True)
+        return prepare_samples(rows, model, replace(card, mean=convention.mean, std=convention.std), origin)
 
     if "mean" in notes:
         mean, std = (notes[key] and tuple(notes[key]) for key in ("mean", "std"))
@@ -47,15 +46,19 @@ def with_convention(
         return card, "as they are in the data, which has scaled them already"
     elif "int" in analysis_of(model).inputs[0].dtype:
         found, reason = BYTES, "since the file takes integers"
-    elif (path := path_of(model)) and (config := read_config(path)) and _fits(config, rows_for(UNIT)):
+    elif (
+        (path := path_of(model))
+        and (config := read_config(path))
+        and _has_config_channels(config, rows_for(UNIT))
+    ):
         found, reason = config.convention, f"from {config.path.name}"
     else:
         found, reason = _probed(stepper, rows_for, card.info.classes)
-    return replace(card, **vars(found)), f"{found}: {reason}"
+    return replace(card, mean=found.mean, std=found.std), f"{found}: {reason}"
 
 
 def _is_in_unit_range(rows: Samples) -> bool:
-    """An array of floats may hold any numbers."""
+    """Images that were saved as floats may have been normalised already."""
     pixels = next(iter(rows.take(np.linspace(0, len(rows) - 1, 32)).inputs.values()))
     return bool(pixels.min() >= -_ROUNDING and pixels.max() <= 1 + _ROUNDING)
 
@@ -64,7 +67,7 @@ def _has_channels(rows: Samples, count: int) -> bool:
     return count == 1 or count in next(iter(rows.take([0]).inputs.values())).shape[1:]
 
 
-def _fits(config: ImageConfig, rows: Samples) -> bool:
+def _has_config_channels(config: ImageConfig, rows: Samples) -> bool:
     count = len(config.convention.mean or [0])
     if not (fits := _has_channels(rows, count)):
         warn(f"{config.path} is for {count} channels, which the model does not take, so it is not used.")
@@ -74,9 +77,9 @@ def _fits(config: ImageConfig, rows: Samples) -> bool:
 def store_convention(
     stepper: Stepper, rows: Samples, notes: Mapping[str, Any], say: Callable[[str], None]
 ) -> dict[str, Any] | None:
-    """For a reader's images and a file that has stored nothing yet. Returns the notes for a checkpoint.
+    """Stores the convention in a file that has no card yet, so that `evaluate` and the commands follow it.
 
-    The file's metadata gets the convention, so `evaluate`, `export` and the commands follow it.
+    Returns the notes for a checkpoint, or None unless the rows are images from a reader.
     """
     model, info = stepper.model, rows.read_as
     if not (isinstance(model, ImportedModel) and info and info.kind == "image"):
@@ -91,8 +94,8 @@ def store_convention(
 def _probed(
     stepper: Stepper, rows_for: Callable[[Convention], Samples], classes: int | None
 ) -> tuple[Convention, str]:
-    """The convention under which a linear probe does best, if that is clearly not 0..1, and the evidence."""
-    count = min(max(_FEWEST_ROWS, _ROWS_PER_CLASS * (classes or 0)), _MOST_ROWS)
+    """Picks the convention under which a linear probe does best, if it clearly beats 0..1, and says why."""
+    count = min(max(_MIN_ROWS, _ROWS_PER_CLASS * (classes or 0)), _MAX_ROWS)
     prober = Prober(stepper, next(draw_batches(rows_for(UNIT), count))[0])
     candidates = [*RANGES, IMAGENET] if _has_channels(rows_for(UNIT), 3) else [*RANGES]
     fits = {
@@ -103,7 +106,7 @@ def _probed(
     best = min(fits, key=lambda each: fits[each].losses.mean())
     gains = fits[UNIT].losses - fits[best].losses
     is_clear = gains.mean() > max(
-        2 * gains.std() / math.sqrt(len(gains)), _LEAST_GAIN * fits[UNIT].losses.mean()
+        2 * gains.std() / math.sqrt(len(gains)), _MIN_GAIN * fits[UNIT].losses.mean()
     )
     best = candidates[stepper.world.share(candidates.index(best) if is_clear else 0)[0]]
     if best == UNIT:

@@ -12,18 +12,18 @@ from onward.ir.schema import VIEWS
 
 
 @dataclass(frozen=True)
-class Stored:
-    """A parameter, and for each element of a layer's operand its place in that parameter."""
+class ParameterView:
+    """A layer's operand as a rearranged parameter. `indices` has each element's flat index in it."""
 
     parameter: Parameter
-    places: Array
+    indices: Array
 
     def read(self) -> Array:
-        return np.asarray(self.parameter.numpy().ravel()[self.places])
+        return np.asarray(self.parameter.numpy().ravel()[self.indices])
 
     def write(self, operand: Array) -> None:
-        elements = np.empty(self.places.size, self.parameter.dtype)
-        elements[self.places] = operand
+        elements = np.empty(self.indices.size, self.parameter.dtype)
+        elements[self.indices] = operand
         self.parameter.assign(elements.reshape(self.parameter.shape))
 
 
@@ -33,12 +33,12 @@ class Head:
 
     features: Value  # [rows, features], averaged over positions as the model's own pooling would
     outputs: int
-    weight: Stored | None
-    bias: Stored | None
+    weight: ParameterView | None
+    bias: ParameterView | None
 
 
 def find_head(scores: Value, trace: Trace) -> Head | None:
-    """None unless `scores` has a vector for each row, and comes from one linear layer or 1x1 convolution."""
+    """Finds the linear layer or 1x1 convolution that gives `scores`, if they are one vector for each row."""
     data = reached_by_inputs([scores])
     value, added = scores, None
     while (node := value.node) is not None:
@@ -61,26 +61,30 @@ def _head_at(layer: Node, added: Value | None, scores: Value, trace: Trace) -> H
     if x.ndim < 2 or w.size != outputs * x.shape[axis] or scores.size != x.shape[0] * outputs:
         return None
     positions = [other for other in range(1, x.ndim) if other != axis]
-    weight, bias = _stored(w, trace), _stored(own_bias[0] if own_bias else added, trace)
+    weight, bias = _view_of(w, trace), _view_of(own_bias[0] if own_bias else added, trace)
     if weight:
-        places = weight.places.reshape(outputs, -1) if outputs_first else weight.places.reshape(-1, outputs).T
-        weight = Stored(weight.parameter, places)
-    bias = Stored(bias.parameter, bias.places.ravel()) if bias and bias.places.size == outputs else None
+        indices = (
+            weight.indices.reshape(outputs, -1) if outputs_first else weight.indices.reshape(-1, outputs).T
+        )
+        weight = ParameterView(weight.parameter, indices)
+    bias = (
+        ParameterView(bias.parameter, bias.indices.ravel()) if bias and bias.indices.size == outputs else None
+    )
     return Head(x.mean(positions) if positions else x, outputs, weight, bias)
 
 
-def _stored(operand: Value | None, trace: Trace) -> Stored | None:
+def _view_of(operand: Value | None, trace: Trace) -> ParameterView | None:
     if operand is None or operand.static:
         return None
     if move := operand.made_by("Cast", "Transpose", *VIEWS):
-        inner = _stored(move.operands[0], trace)
+        inner = _view_of(move.operands[0], trace)
         if inner is None:
             return None
-        places = inner.places.transpose(move.attrs.get("perm")) if move.op == "Transpose" else inner.places
-        return Stored(inner.parameter, places.reshape(operand.shape))
+        indices = inner.indices.transpose(move.attrs.get("perm")) if move.op == "Transpose" else inner.indices
+        return ParameterView(inner.parameter, indices.reshape(operand.shape))
     state = next((state for state, value in trace.reads.items() if value is operand), None)
     return (
-        Stored(state, np.arange(operand.size).reshape(operand.shape))
+        ParameterView(state, np.arange(operand.size).reshape(operand.shape))
         if isinstance(state, Parameter) and not state.frozen
         else None
     )

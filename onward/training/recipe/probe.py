@@ -24,8 +24,8 @@ from onward.training.step.stepper import Stepper
 
 Pair = tuple[Any, Array | None]
 
-_FEWEST_ROWS = 8
-_MOST_ELEMENTS = 1 << 24  # of the features, and of the targets
+_MIN_ROWS = 8
+_MAX_ELEMENTS = 1 << 24  # of the features, and of the targets
 
 
 class Probe(NamedTuple):
@@ -37,7 +37,7 @@ class Probe(NamedTuple):
 
 
 def draw_batches(samples: Samples, rows: int) -> Iterator[Pair]:
-    """A draw that no seed changes."""
+    """Draws the same random rows whatever the seed."""
     drawn, size = np.random.default_rng(0).permutation(len(samples))[:rows], inference_batch_size(samples)
     for start in range(0, len(drawn), size):
         batch = samples.take(drawn[start : start + size])
@@ -64,7 +64,7 @@ class Prober:
             self._body = Compiled(trace, features, stepper.state.names(), stepper.jit.choice)
 
     def probe(self, batches: Iterable[Pair]) -> Probe | None:
-        """None if the model has no such head, or the loss no targets that a regression could fit."""
+        """Returns None if the model has no linear head, or if a regression cannot fit the loss's targets."""
         if self._head is None:
             return None
         features, targets, elements = [], [], 0
@@ -76,16 +76,16 @@ class Prober:
             if (made := self._features(x)) is not None:
                 features.append(made[counted])
                 targets.append(dense)
-                if (elements := elements + max(made.size, dense.size)) > _MOST_ELEMENTS:
+                if (elements := elements + max(made.size, dense.size)) > _MAX_ELEMENTS:
                     break
-        if sum(map(len, features)) < _FEWEST_ROWS or not all(np.isfinite(part).all() for part in features):
+        if sum(map(len, features)) < _MIN_ROWS or not all(np.isfinite(part).all() for part in features):
             return None
         x, y = np.concatenate(features), np.concatenate(targets)
         return Probe(self._head, x, y, kind, fit_linear(x, y, kind))
 
     @exclusively
     def _features(self, x: Any) -> Array | None:
-        """A short batch is filled up. One of another shape is not worth a compilation."""
+        """Pads a short batch, and skips one of another shape, which is not worth a compilation."""
         arrays = list(inputs_of(self._stepper.model, x).values())
         rows, row_shapes = len(arrays[0]), [array.shape[1:] for array in arrays]
         if not 0 < rows <= self._shapes[0][0] or row_shapes != [shape[1:] for shape in self._shapes]:
@@ -96,11 +96,11 @@ class Prober:
 
 
 def _dense_targets(stepper: Stepper, y: Array, outputs: int) -> tuple[Kind, Array, Array] | None:
-    """What the targets are, a vector for each row that counts, and which rows those are."""
+    """Returns the kind of the targets, a vector for each row that is not ignored, and their mask."""
     loss, y = stepper.loss, host_target(stepper.model, y)
     y, every = y.reshape(len(y), -1), np.ones(len(y), bool)
-    chooses = isinstance(loss, CrossEntropyLoss) or not isinstance(loss, Criterion)
-    if chooses and y.dtype.kind in "iu" and y.shape[1] == 1 < outputs:
+    may_classify = isinstance(loss, CrossEntropyLoss) or not isinstance(loss, Criterion)
+    if may_classify and y.dtype.kind in "iu" and y.shape[1] == 1 < outputs:
         counted = (y[:, 0] >= 0) & (y[:, 0] < outputs) & (y[:, 0] != getattr(loss, "ignore_index", -1))
         return "classes", (y[counted] == np.arange(outputs)).astype(np.float32), counted
     kinds: dict[Any, Kind] = {

@@ -7,20 +7,20 @@ import numpy as np
 
 from onward.ir import Array
 
-# One of several classes, a yes or no for each output, or plain numbers.
+# The targets are one of several classes, a yes or a no for each output, or plain numbers.
 Kind = Literal["classes", "decisions", "values"]
 
 _PENALTIES = np.logspace(-3, 2, 11)  # relative to the mean eigenvalue of the features' Gram matrix
 _TEMPERATURES = np.logspace(-1, 1.6, 14)
 _USUAL_TEMPERATURE = 5.0
-_LEAST_GAIN, _MOST_DOUBT = 0.02, 0.1
+_MIN_GAIN, _MAX_SMOOTHING = 0.02, 0.1
 
 
 class LinearFit(NamedTuple):
     weight: Array  # [outputs, features]
     bias: Array
-    losses: Array  # of each row, by the fit on all other rows
-    accuracy: float | None  # likewise
+    losses: Array  # the leave-one-out loss of each row
+    accuracy: float | None  # also leave-one-out
     constant_loss: float  # of the best answer that ignores the features
     beats_constant: bool
 
@@ -48,10 +48,10 @@ def fit_linear(features: Array, targets: Array, kind: Kind) -> LinearFit:
     def losses_of(answers: Array, factor: float, wanted: Array = targets) -> Array:
         return row_losses(factor * answers + offset, wanted, kind)
 
-    # Laplace's rule, as in Platt scaling: rows without a mistake are no proof that there will be none.
+    # Smooth the labels as Platt scaling does, or a fit without mistakes would be overconfident.
     choices = targets.shape[1] if kind == "classes" else 2
-    doubt = 0 if kind == "values" else min(choices / (len(u) + choices), _MOST_DOUBT)
-    smoothed = (1 - doubt) * targets + doubt * prior
+    smoothing = 0 if kind == "values" else min(choices / (len(u) + choices), _MAX_SMOOTHING)
+    smoothed = (1 - smoothing) * targets + smoothing * prior
 
     unit, factors = np.mean(s * s) + 1e-12, (1.0,) if kind == "values" else _TEMPERATURES
     answers = {penalty: left_out(penalty) for penalty in _PENALTIES * unit}
@@ -60,8 +60,8 @@ def fit_linear(features: Array, targets: Array, kind: Kind) -> LinearFit:
     )
     losses, constant_loss = losses_of(answers[penalty], factor), losses_of(0 * centred, 0).mean()
     accuracy = _accuracy(factor * answers[penalty] + offset, targets, kind)
-    beats_constant = bool(losses.mean() < (1 - _LEAST_GAIN) * constant_loss)
-    if not beats_constant:  # too few rows can prove nothing, and the search then ends at a layer of zeros
+    beats_constant = bool(losses.mean() < (1 - _MIN_GAIN) * constant_loss)
+    if not beats_constant:  # on too few rows the search ends at a layer of zeros, so use typical values
         penalty, factor = unit, 1.0 if kind == "values" else _USUAL_TEMPERATURE
     weight = factor * ((s / (s * s + penalty))[:, None] * projected).T @ vt / scale
     return LinearFit(weight, offset - weight @ mean, losses, accuracy, constant_loss, beats_constant)

@@ -24,7 +24,7 @@ from onward.training.updates import run_updates
 
 _PROBED_ROWS = 2048
 _TRIAL_UPDATES, _SLOWDOWNS = 4, (1, 3, 9, 27, 81)
-_WRECKED = 1.5  # times the loss of a constant answer
+_MAX_LOSS_RATIO = 1.5  # a trial fails above this multiple of the loss of a constant prediction
 
 
 def start(stepper: Stepper, feed: Feed, say: Callable[[str], None]) -> None:
@@ -36,7 +36,7 @@ def start(stepper: Stepper, feed: Feed, say: Callable[[str], None]) -> None:
     first = next(batches, None)
     probe = first and Prober(stepper, first[0]).probe(chain([first], batches))
     # The ranks may have seen other batches, so rank 0 decides.
-    heads = stepper.world.share(_take_head(stepper, probe, first, say) if probe and first else None)
+    heads = stepper.world.share(_install_head(stepper, probe, first, say) if probe and first else None)
     named = dict(stepper.model.named_parameters())
     changed = sorted({name for head in heads if head for name in head["scales"]})
     take_from_rank_zero(stepper.world, (named[name] for name in changed))
@@ -55,17 +55,17 @@ def _first_batches(stepper: Stepper, feed: Feed) -> Iterator[Pair]:
             return
 
 
-def _take_head(
+def _install_head(
     stepper: Stepper, probe: Probe, check: Pair, say: Callable[[str], None]
 ) -> dict[str, Any] | None:
-    """Gives the model the fitted head, unless its own is of use. None if it ends with no useful head.
+    """Installs the fitted head unless the model's own is good. Returns None if neither is useful.
 
-    The fit knows nothing of what follows the layer, so the real loss on the batch `check` has the last word.
+    The fit ignores the ops after the layer, so the real loss on the batch `check` decides.
     """
     weight, bias, fit = probe.head.weight, probe.head.bias, probe.fit
     if weight is None or bias is None:
         return None
-    # On very few rows, even a fit that cannot prove itself is better than random weights.
+    # On very few rows, even a fit that does not beat a constant is better than random weights.
     rows, features = probe.features.shape
     is_first_guess = rows <= features and weight.parameter in new_parameters(stepper.model)
     if not (fit.beats_constant or is_first_guess):
@@ -84,7 +84,7 @@ def _take_head(
             return None
         accuracy = "" if fit.accuracy is None else f": {fit.accuracy:.1%} on rows left out of the fit"
         say(f"Fitted the head alone to {rows:,} training rows{accuracy}.")
-    # Adam moves all of a row's weights at once, which must not outweigh the spread of the answers.
+    # Adam moves all of an output's weights at once, which must not outweigh the spread of the outputs.
     matrix, sizes = weight.read(), np.abs(probe.features).mean(0)
     scale = min(np.sqrt(np.mean(matrix**2)), 2 * (probe.features @ matrix.T).std(0).max() / sizes.sum())
     names = state_names(stepper.model)
@@ -94,9 +94,9 @@ def _take_head(
 
 
 def _try_rates(stepper: Stepper, feed: Feed, constant: float, say: Callable[[str], None]) -> None:
-    """Lowers all rates until a few updates, which are then undone, no longer wreck the model.
+    """Lowers all rates until a few updates, which are then undone, no longer ruin the model.
 
-    `constant` is the loss of a constant answer. A head that was fitted to faint features magnifies
+    `constant` is the loss of a constant answer. A head that was fitted to weak features magnifies
     every change of the body.
     """
     optimizer, snapshot = stepper.optimizer, capture(stepper)
@@ -113,9 +113,9 @@ def _try_rates(stepper: Stepper, feed: Feed, constant: float, say: Callable[[str
             restore(stepper, snapshot, 0)
 
     def is_safe(slowdown: int) -> bool:
-        """The batches may just be hard ones, which a rate of 0 shows."""
+        """The batches may just be hard, so the loss at a rate of 0 is a second baseline."""
         loss = loss_at(1 / slowdown)
-        return loss <= _WRECKED * constant or loss <= _WRECKED * loss_at(0)
+        return loss <= _MAX_LOSS_RATIO * constant or loss <= _MAX_LOSS_RATIO * loss_at(0)
 
     if (slowdown := next(filter(is_safe, _SLOWDOWNS[:-1]), _SLOWDOWNS[-1])) > 1:
         scale_rates(stepper.state.slots, 1 / slowdown)

@@ -1,4 +1,4 @@
-"""Fits batches to the inputs that a model file declares."""
+"""Converts batches to the inputs that a model file declares."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,18 +18,18 @@ _CHANNELS = (1, 3, 4)
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32).reshape(3, 1, 1)
 
 
-class Declared(NamedTuple):
-    """One row of an input. None stands for what the file leaves open."""
+class InputSpec(NamedTuple):
+    """The dtype and the shape of one row of an input. None stands for a dynamic size or an unknown rank."""
 
     dtype: str = "unknown"
     row: tuple[int | None, ...] | None = None
 
     @classmethod
-    def of(cls, port: Port) -> "Declared":
+    def of(cls, port: Port) -> "InputSpec":
         sizes = tuple(size if isinstance(size, int) and size > 0 else None for size in port.shape or ())
         return cls(port.dtype, sizes[1:] if sizes else None)
 
-    def admits(self, shape: Shape) -> bool:
+    def accepts(self, shape: Shape) -> bool:
         if self.row is None:
             return True
         return len(shape) == len(self.row) and all(
@@ -44,7 +44,7 @@ class Declared(NamedTuple):
 class Conversion:
     """Turns a batch's inputs into what the model takes. Images come as NCHW in 0..1."""
 
-    declared: Mapping[str, Declared]
+    declared: Mapping[str, InputSpec]
     images: bool
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
@@ -53,7 +53,7 @@ class Conversion:
     def __call__(self, inputs: dict[str, Array]) -> dict[str, Array]:
         first, converted = next(iter(inputs)), {}
         for key, name in self._names(inputs).items():
-            array, declared = inputs[key], self.declared.get(name, Declared())
+            array, declared = inputs[key], self.declared.get(name, InputSpec())
             if key == first:
                 array = self._image(array, name, declared) if self.images else self._normalised(array)
             converted[name] = np.ascontiguousarray(_shaped(array, name, declared))
@@ -72,7 +72,7 @@ class Conversion:
             )
         return {name: name for name in self.declared}
 
-    def _image(self, images: Array, name: str, declared: Declared) -> Array:
+    def _image(self, images: Array, name: str, declared: InputSpec) -> Array:
         channels, height, width = images.shape[1:]
         size = self.image_size
         wanted, last = _image_layout(declared, (channels, size or height, size or width), name)
@@ -101,17 +101,14 @@ class Conversion:
         return normalised
 
 
-def _image_layout(declared: Declared, own: Shape, name: str) -> tuple[Shape, bool]:
+def _image_layout(declared: InputSpec, own: Shape, name: str) -> tuple[Shape, bool]:
     """The (channels, height, width) that the model wants, and whether the channels come last."""
     row = declared.row
-    if row is None or declared.admits(own):
+    if row is None or declared.accepts(own):
         return own, False
-    if len(row) == 3 and declared.admits((*own[1:], own[0])):
+    if len(row) == 3 and declared.accepts((*own[1:], own[0])):
         return own, True
-    if row in (
-        (None,),
-        (math.prod(own),),
-    ):  # A flat input does not say which size it means, so none is resized.
+    if row in ((None,), (math.prod(own),)):  # a flat input implies no image size to resize to
         return own, False
     if len(row) == 2 and own[0] in (1, 3):
         return (1, row[0] or own[1], row[1] or own[2]), False
@@ -120,7 +117,7 @@ def _image_layout(declared: Declared, own: Shape, name: str) -> tuple[Shape, boo
         wanted = (row[2], row[0], row[1]) if last else row
         if wanted[0] in (None, own[0]) or {wanted[0], own[0]} <= {1, 3} or (wanted[0], own[0]) == (3, 4):
             return tuple(size or other for size, other in zip(wanted, own, strict=True)), last
-    raise _misfit(name, declared, own)
+    raise _mismatch(name, declared, own)
 
 
 def _with_channels(images: Array, channels: int) -> Array:
@@ -141,17 +138,17 @@ def _resized(images: Array, height: int, width: int) -> Array:
 
 @cache
 def _bilinear(old: int, new: int) -> Array:
-    """[new, old] weights. The triangle widens when shrinking, so that no pixel is skipped."""
+    """The [new, old] resampling matrix. The filter widens when shrinking, which antialiases."""
     scale = old / new
     distance = np.abs((np.arange(new)[:, None] + 0.5) * scale - (np.arange(old) + 0.5))
     weights = np.maximum(1 - distance / max(scale, 1), 0)
     return np.asarray(weights / weights.sum(axis=1, keepdims=True), np.float32)
 
 
-def _shaped(array: Array, name: str, declared: Declared) -> Array:
+def _shaped(array: Array, name: str, declared: InputSpec) -> Array:
     """Flattens, unflattens, and adds or drops axes of size 1. It never guesses the order of two axes."""
     own, row = array.shape[1:], declared.row
-    if row is None or declared.admits(own):
+    if row is None or declared.accepts(own):
         return array
     size, fixed = math.prod(own), tuple(axis or 0 for axis in row)
     long = tuple(axis for axis in own if axis != 1)
@@ -159,12 +156,12 @@ def _shaped(array: Array, name: str, declared: Declared) -> Array:
         return array.reshape(len(array), size)
     if math.prod(fixed) == size and (len(long) <= 1 or long == tuple(axis for axis in fixed if axis != 1)):
         return array.reshape(len(array), *fixed)
-    if own[:1] == (1,) and declared.admits(own[1:]):
+    if own[:1] == (1,) and declared.accepts(own[1:]):
         return array[:, 0]
-    raise _misfit(name, declared, own)
+    raise _mismatch(name, declared, own)
 
 
-def _misfit(name: str, declared: Declared, own: Shape) -> DataError:
+def _mismatch(name: str, declared: InputSpec, own: Shape) -> DataError:
     return DataError(
         f"The model's input {name!r} is {declared}, but a row of the data has the shape {list(own)}. "
         "Give data of that shape."

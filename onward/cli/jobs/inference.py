@@ -1,0 +1,149 @@
+"""`onward eval` and `onward predict`: a trained model on data."""
+
+import json
+import math
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rich.table
+from rich.text import Text
+
+from onward.backends import BackendChoice, find_device
+from onward.cli.jobs.objective import Preferences
+from onward.cli.jobs.sources import ModelSource
+from onward.cli.options import EvalOptions, InferenceOptions, ModelOptions, PredictOptions
+from onward.errors import OnwardError
+from onward.frontend.imported.files.saving import writing
+from onward.frontend.optim import SGD
+from onward.runtime import count_threads, current_world
+from onward.tasks import find_task, infer_task
+from onward.tasks.answers import Predictor, Table, write_csv
+from onward.tasks.regress import Regress, predict_numbers
+from onward.tasks.task import DataSource, Task
+from onward.training.display import plain_console, printable
+from onward.training.evaluation import inference_batch_size
+from onward.training.preparation.card import Card
+from onward.training.preparation.needs import output_width
+from onward.training.preparation.splits import split_as_in_training
+from onward.training.trainer import Trainer
+
+_ROWS_SHOWN, _COLUMNS_SHOWN = 20, 8
+
+
+def evaluate(options: EvalOptions) -> None:
+    source, reading, device = _open_trained(options), options.reading, options.device
+    stored, preferences = source.card.info, Preferences.of(source.card, options.task, options.loss)
+    # --limit counts the rows that are scored, but the split of training is found only with all its rows.
+    limit = reading.limit and reading.limit + (stored.split.rows if stored and stored.split else 0)
+    files = DataSource(
+        options.data, preferences.request(replace(source.request(reading), limit=limit), stored)
+    )
+    task, whole = preferences.read(files)
+    data = split_as_in_training(whole, stored)
+    model = source.build(task.model_info(data, preferences.loss), reading)
+    objective = preferences.decide(files, stored or data.info, output_width(model))
+    card = source.card_for(data.info, reading)
+    rows = objective.task.prepare(data.val or data.train, model, card, options.data)
+    rows = rows.head(reading.limit or len(rows))
+    trainer = Trainer(
+        model,
+        objective.make_loss(),
+        SGD(),
+        precision=options.precision,
+        graph=options.graph,
+        device=device.name,
+        target=device.target,
+        threads=device.threads,
+    )
+    score = trainer.evaluate(rows, options.batch_size)
+    metrics = objective.task.metrics(score, data.info, objective.loss)
+    skipped = len(data.train) if data.val and not whole.val else 0
+    if options.as_json:
+        result = {
+            "rows": len(rows),
+            "loss": score.loss if math.isfinite(score.loss) else None,
+            "accuracy": None,
+        }
+        result |= {metric.name: metric.value for metric in metrics}
+        line = json.dumps(result | {"training_rows_left_out": skipped} if skipped else result)
+    else:
+        line = ", ".join([f"loss {score.loss:.4f}", *(metric.text for metric in metrics)])
+        line += f" on {len(rows):,}{' held-out' if data.val else ''} rows"
+        line += f", without the {skipped:,} that the model was trained on" if skipped else ""
+    plain_console(quiet=current_world().global_rank > 0).print(line)
+
+
+def predict(options: PredictOptions) -> None:
+    source, reading, device, out = _open_trained(options), options.reading, options.device, options.out
+    if out and out.exists() and Path(options.data).exists() and out.samefile(options.data):
+        raise OnwardError(f"{out} is the data itself. Choose another name for the answers.")
+    task = _known_task(source.card, options.task)
+    files = DataSource(options.data, replace(source.request(reading), labelled=False))
+    # The tasks that `infer_task` can find all read their rows alike.
+    rows, info, origins = (task or Regress()).read_unlabelled(files)
+    if reading.limit:
+        rows = rows.head(reading.limit)
+    model = source.build(info, reading)
+    card = source.card if source.path else Card(info if info.classes else None)
+    task = task or infer_task(card, output_width(model), names_classes=bool(getattr(model, "classes", None)))
+    rows = task.prepare(rows, model, source.card_for(info, reading), options.data)
+    choice = BackendChoice(device.target, find_device(device.name), count_threads(device.threads))
+    batch_size = options.batch_size or inference_batch_size(rows)
+    predictor = Predictor(model, None if options.raw else card.info, choice, batch_size)
+    if out and out.suffix.lower() == ".npy":
+        with writing(out) as file:
+            np.save(file, np.concatenate(list(predict_numbers(predictor, rows))))
+    else:
+        task = Regress() if options.raw else task
+        answers = task.answers(predictor, rows).numbered(origins)
+        if out is None:
+            _show(answers, len(rows))
+            return
+        task.write(answers, out)
+    plain_console().print(f"Wrote {len(rows):,} answers to {out}.")
+
+
+def _open_trained(options: InferenceOptions) -> ModelSource:
+    source = ModelSource(options.model, ModelOptions(weights=options.weights))
+    if source.builtin and not options.weights:
+        raise OnwardError(
+            f"{source.builtin} has no trained weights. Give a run's folder, its model.onnx, or --weights."
+        )
+    return source
+
+
+def _known_task(card: Card, name: str | None) -> Task | None:
+    """The task that the user names, or else the one that the model has stored."""
+    task = find_task(known) if (known := name or card.task) else None
+    if task and card.loss and card.loss not in task.losses:
+        raise OnwardError(
+            f"The model was trained with {card.loss}, so its output does not fit the task {task.name}. "
+            "Leave out --task, or give --raw for the output as it is."
+        )
+    return task
+
+
+def _show(table: Table, count: int) -> None:
+    """Shows the first rows on a terminal. Anything else gets all of them as CSV."""
+    if not sys.stdout.isatty():
+        write_csv(table, sys.stdout)
+        return
+    rows = (row[:_COLUMNS_SHOWN] for row in islice(table.rows, _ROWS_SHOWN))
+    console = plain_console()
+    console.print(grid(table.header[:_COLUMNS_SHOWN], rows), soft_wrap=False)
+    if count > _ROWS_SHOWN or len(table.header) > _COLUMNS_SHOWN:
+        console.print(f"This is a part of {count:,} rows. Write them all with --out FILE.csv, or pipe them.")
+
+
+def grid(header: list[str], rows: Iterable[Iterable[Any]]) -> rich.table.Table:
+    """A table for the terminal, in which the user's text is never read as markup."""
+    columns = (rich.table.Column(Text(printable(name)), overflow="fold") for name in header)
+    table = rich.table.Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    return table
