@@ -16,12 +16,7 @@ from filelock import FileLock, Timeout
 
 from onward.backends.backend import BackendUnavailable
 from onward.backends.cpu.compiler.cache_folder import OWN_FILE, is_private, private_folder
-from onward.backends.cpu.compiler.toolchain import (
-    SOURCES,
-    find_compiler,
-    find_onednn,
-    run_compiler,
-)
+from onward.backends.cpu.compiler.toolchain import SOURCES, find_compiler, find_onednn, run_compiler
 from onward.runtime.cores import allowed_cores
 
 _KEPT_SECONDS = 30 * 24 * 3600
@@ -76,14 +71,15 @@ def _evict(folder: Path) -> None:
 
 def _job(unit: Unit, folder: Path) -> _Job:
     compiler = find_compiler()
-    command = [*compiler.command, "-shared", "-x", "c", "-", "-x", "none"]
-    command.append(f"-ffp-contract={'off' if unit.exact else 'fast'}")
+    flags = ["-shared", f"-ffp-contract={'off' if unit.exact else 'fast'}"]
     if unit.onednn:
         onednn = find_onednn()
-        command += [f"-I{onednn.headers}", str(onednn.library), "-Xlinker", f"-rpath={onednn.library.parent}"]
-    parts = [unit.source, *command, compiler.macros, _included_by(unit.source)]
+        flags += [f"-I{onednn.headers}", str(onednn.library), "-Xlinker", f"-rpath={onednn.library.parent}"]
+    parts = [unit.source, *compiler.command, *flags, compiler.macros, _included_by(unit.source)]
     key = hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
-    return _Job(unit.source, [*command, f"-I{SOURCES}", "-lm"], folder / f"{key}.so")
+    # Given its source on stdin, the compiler would prefer headers in the working directory to ours.
+    command = [*compiler.command, str(folder / f"{key}.c"), *flags, f"-I{SOURCES}", "-lm"]
+    return _Job(unit.source, command, folder / f"{key}.so")
 
 
 def _included_by(source: str) -> str:
@@ -121,7 +117,7 @@ def _write(job: _Job) -> None:
     partial = job.library.with_suffix(f".{os.getpid()}.partial")
     try:
         job.library.with_suffix(".c").write_text(job.source)
-        run_compiler([*job.command, "-o", str(partial)], job.source)
+        run_compiler([*job.command, "-o", str(partial)])
         partial.write_bytes(_with_checksum(partial.read_bytes(), job.library))
         partial.chmod(0o700)
         partial.replace(job.library)

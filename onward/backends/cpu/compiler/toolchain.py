@@ -44,9 +44,9 @@ def find_compiler() -> Compiler:
     return _probe(os.environ.get("CC") or "cc", os.environ.get("ONWARD_CFLAGS", ""))
 
 
-def run_compiler(command: Sequence[str], source: str) -> str:
+def run_compiler(command: Sequence[str]) -> str:
     try:
-        done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(command, input="", capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise BackendUnavailable(f"{command[0]} does not start: {error.strerror}") from None
     if done.returncode:
@@ -65,7 +65,7 @@ def _probe(name: str, extra_flags: str) -> Compiler:
         raise BackendUnavailable("the variable CC or ONWARD_CFLAGS is not a command line") from None
     if (path := shutil.which(program)) is None:
         raise BackendUnavailable(f"there is no C compiler called {program}")
-    macros = run_compiler([path, *flags, "-dM", "-E", "-x", "c", "-"], "")
+    macros = run_compiler([path, *flags, "-dM", "-E", "-x", "c", "-"])
     return Compiler((path, *flags), "\n".join(sorted(macros.splitlines())) + "\n")
 
 

@@ -40,6 +40,13 @@ def test_the_cache_key_covers_every_header_that_is_included():
             assert (SOURCES / name).read_text() in _included_by(source), (path, name)
 
 
+def test_a_header_in_the_working_directory_is_not_taken_for_ours(compiles, tmp_path, monkeypatch):
+    (tmp_path / "kernel.h").write_text("#error a header of the user's project\n")
+    monkeypatch.chdir(tmp_path)
+    (path,) = build(UNITS[1:2]).values()
+    assert ctypes.CDLL(str(path)).number() == 1
+
+
 def test_other_flags_give_another_library(compiles, monkeypatch):
     first = build(UNITS[:1])
     monkeypatch.setenv("ONWARD_CFLAGS", "-O1")
