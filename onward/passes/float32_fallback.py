@@ -1,14 +1,14 @@
 """Computes in float32 where ONNX Runtime's CPU provider has no kernel for float64 or bfloat16."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable
 from functools import partial
 
 from onward.errors import UnsupportedError
-from onward.ir import Graph, Node, Value, placeholder, replay, to_proto
+from onward.ir import Graph, Node, placeholder, replay, to_proto
 from onward.ir.ort import open_session, plain_options
 from onward.ir.schema import split_domain
-from onward.ir.types import BFLOAT16, FLOAT32, FLOAT64, DType
-from onward.passes.precision import computed_in
+from onward.ir.types import BFLOAT16, FLOAT64, DType
+from onward.passes.precision import widen
 
 # ORT itself falls back to float32 for float16.
 _PARTLY_SUPPORTED = (FLOAT64, BFLOAT16)
@@ -17,19 +17,8 @@ _HAS_KERNEL: dict[Hashable, bool] = {}
 
 def fall_back_to_float32(graph: Graph, dtypes: Collection[DType] = _PARTLY_SUPPORTED) -> Graph:
     """Puts casts around each standard op that ORT cannot run in one of `dtypes`."""
-    if any(x.dtype in dtypes for node in graph.nodes for x in node.operands):
-        graph = graph.rewrite(partial(_through_float32, dtypes))
+    graph = widen(graph, dtypes, lambda node: not split_domain(node.op)[0] and not _has_kernel(node))
     return graph.map_bodies(partial(fall_back_to_float32, dtypes=dtypes))
-
-
-def _through_float32(
-    dtypes: Collection[DType], node: Node, inputs: list[Value | None]
-) -> Sequence[Value] | None:
-    if "captured" in node.attrs or all(x.dtype not in dtypes for x in node.operands):
-        return None
-    if split_domain(node.op)[0] or _has_kernel(node):
-        return None
-    return computed_in(FLOAT32, dtypes, node, inputs)
 
 
 def _has_kernel(node: Node) -> bool:

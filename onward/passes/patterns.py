@@ -10,7 +10,6 @@ value both times, except for "_". Build a pattern once, at module level.
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from onward.ir import Graph, Node, Value, scalar_of
@@ -38,27 +37,22 @@ class Match(dict[str, Value]):
         return number
 
 
-class Pattern(ABC):
+class Capture:
+    """Any value for which `where` holds. It is also the base class of the other patterns."""
+
+    def __init__(self, name: str = "_", where: Callable[[Value], object] | None = None) -> None:
+        self._name, self._where = name, where
+
     def match(self, value: Value, graph: Graph | None = None) -> Match | None:
         """The first match, if there is one. `graph` is needed only for `single_use`."""
-        return next(self.extend(Match(), value, graph), None)
+        return next(self.matches(value, graph), None)
 
     def matches(self, value: Value, graph: Graph | None = None) -> Iterator[Match]:
         """Every match, for a caller that has further conditions to check."""
         return self.extend(Match(), value, graph)
 
-    @abstractmethod
     def extend(self, found: Match, value: Value, graph: Graph | None) -> Iterator[Match]:
         """Every way to match `value` that agrees with what has been captured so far."""
-
-
-class Capture(Pattern):
-    """Any value for which `where` holds."""
-
-    def __init__(self, name: str = "_", where: Callable[[Value], object] | None = None) -> None:
-        self._name, self._where = name, where
-
-    def extend(self, found: Match, value: Value, graph: Graph | None) -> Iterator[Match]:
         if found.get(self._name, value) is value and (self._where is None or self._where(value)):
             yield found if self._name == "_" else Match({**found, self._name: value})
 
@@ -79,7 +73,7 @@ class Op(Capture):
     def __init__(
         self,
         ops: str | Collection[str],
-        *operands: Pattern | str,
+        *operands: Capture | str,
         name: str = "_",
         where: Callable[[Value], object] | None = None,
         single_use: bool = False,
@@ -103,10 +97,10 @@ class Op(Capture):
                 yield from _extend_all(self._operands, captured, node.operands[::-1], graph)
 
 
-class AnyOf(Pattern):
+class AnyOf(Capture):
     """The matches of each of `options`, in order."""
 
-    def __init__(self, *options: Pattern) -> None:
+    def __init__(self, *options: Capture) -> None:
         self._options = options
 
     def extend(self, found: Match, value: Value, graph: Graph | None) -> Iterator[Match]:
@@ -115,7 +109,7 @@ class AnyOf(Pattern):
 
 
 def _extend_all(
-    patterns: Sequence[Pattern], found: Match, values: Sequence[Value], graph: Graph | None
+    patterns: Sequence[Capture], found: Match, values: Sequence[Value], graph: Graph | None
 ) -> Iterator[Match]:
     if not patterns:
         yield found

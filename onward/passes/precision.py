@@ -4,7 +4,7 @@ The pass runs on the forward and backward pass together, before the optimizer jo
 and outputs stay float32, so the weights do.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -102,12 +102,12 @@ class _Mixer:
         if node.op == "Cast":
             return [_narrowest(operands[0]).astype(node.outputs[0].dtype)]
         if node.op in LOW_PRECISION_OPS:
-            return computed_in(self.low, [FLOAT32], node, inputs)
+            return _computed_in(self.low, [FLOAT32], node, inputs)
         if node.op not in FOLLOWING_OPS or not any(map(self._is_low, operands)):
             return None
         if node.op in _BATCH_NORMS:
             return self._batch_norm(node, [_narrowest(x) for x in inputs if x is not None])
-        return computed_in(self.low, [FLOAT32], node, inputs) if self._follows(node, operands) else None
+        return _computed_in(self.low, [FLOAT32], node, inputs) if self._follows(node, operands) else None
 
     def _is_low(self, x: Value) -> bool:
         return _narrowest(x).dtype == self.low
@@ -158,7 +158,7 @@ def _narrowest(x: Value) -> Value:
     return x
 
 
-def computed_in(new: DType, old: Container[DType], node: Node, inputs: list[Value | None]) -> list[Value]:
+def _computed_in(new: DType, old: Container[DType], node: Node, inputs: list[Value | None]) -> list[Value]:
     """Computes the node in `new` wherever it has one of the `old` dtypes, and casts the results back."""
     operands = [_narrowest(x).astype(new) if x is not None and x.dtype in old else x for x in inputs]
     types = [TensorType(new, y.shape) if y.dtype in old else y.type for y in node.outputs]
@@ -166,13 +166,21 @@ def computed_in(new: DType, old: Container[DType], node: Node, inputs: list[Valu
     return [result.astype(y.dtype) for result, y in zip(outputs, node.outputs, strict=True)]
 
 
+def widen(graph: Graph, dtypes: Container[DType], is_needed: Callable[[Node], bool]) -> Graph:
+    """Computes in float32 the nodes that read one of `dtypes` and for which that is needed. Skips bodies."""
+
+    def is_widened(node: Node) -> bool:
+        return (
+            any(x.dtype in dtypes for x in node.operands) and "captured" not in node.attrs and is_needed(node)
+        )
+
+    def rule(node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
+        return _computed_in(FLOAT32, dtypes, node, inputs) if is_widened(node) else None
+
+    return graph.rewrite(rule) if any(map(is_widened, graph.nodes)) else graph
+
+
 def widen_without_kernel(graph: Graph, bfloat16_kernels: Container[str]) -> Graph:
     """Expects standard ops, and computes those that have no bfloat16 kernel in float32."""
-
-    def widen(node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
-        runs = node.op in bfloat16_kernels or "captured" in node.attrs
-        if runs or all(x.dtype != BFLOAT16 for x in node.operands):
-            return None
-        return computed_in(FLOAT32, [BFLOAT16], node, inputs)
-
-    return graph.rewrite(widen).map_bodies(partial(widen_without_kernel, bfloat16_kernels=bfloat16_kernels))
+    graph = widen(graph, [BFLOAT16], lambda node: node.op not in bfloat16_kernels)
+    return graph.map_bodies(partial(widen_without_kernel, bfloat16_kernels=bfloat16_kernels))

@@ -52,9 +52,10 @@ class Access(NamedTuple):
         return math.prod(run.size for run in self.runs if run.stride)
 
     @property
+    @_cached
     def cuts(self) -> frozenset[int]:
         """The iteration counts at which a run starts over. The enclosing loops must be split at each."""
-        return _cuts(self.runs)
+        return frozenset(accumulate((run.size for run in reversed(self.runs)), mul))
 
     def by_axis(self, shape: Shape) -> list[list[Run]] | None:
         """The runs that make up each axis of `shape`, or None if an axis does not divide a run evenly."""
@@ -72,9 +73,13 @@ class Access(NamedTuple):
                 size //= taken
         return axes
 
+    @_cached
     def strides(self, shape: Shape) -> tuple[int, ...]:
         """The stride along each axis. `shape` must have an axis boundary at each of the cuts."""
-        return _strides(self, shape)
+        axes = self.by_axis(shape)
+        assert axes is not None
+        assert all(len(runs) <= 1 for runs in axes)
+        return tuple(runs[0].stride if runs else 0 for runs in axes)
 
     def repeated(self, times: int) -> Access:
         """Stays on each element for `times` iterations."""
@@ -150,26 +155,9 @@ def _picks(node: Node) -> list[list[range]]:
     return picks
 
 
-def loop_shape(cuts: Iterable[int]) -> Shape | None:
+@_cached
+def loop_shape(cuts: frozenset[int]) -> Shape | None:
     """The sizes of nested loops that are split at all `cuts`, or None unless each cut divides the next."""
-    return _loop_shape(frozenset(cuts))
-
-
-@_cached
-def _cuts(runs: tuple[Run, ...]) -> frozenset[int]:
-    return frozenset(accumulate((run.size for run in reversed(runs)), mul))
-
-
-@_cached
-def _strides(access: Access, shape: Shape) -> tuple[int, ...]:
-    axes = access.by_axis(shape)
-    assert axes is not None
-    assert all(len(runs) <= 1 for runs in axes)
-    return tuple(runs[0].stride if runs else 0 for runs in axes)
-
-
-@_cached
-def _loop_shape(cuts: frozenset[int]) -> Shape | None:
     pairs = list(pairwise(sorted({1, *cuts})))
     if any(outer % inner for inner, outer in pairs):
         return None

@@ -1,8 +1,8 @@
 """Rewrites composite ops, such as Softmax and Gelu, as the simple ops that loops compute."""
 
 import math
-from collections.abc import Callable, Container, Sequence
-from functools import partial, reduce
+from collections.abc import Callable, Container
+from functools import reduce
 
 import numpy as np
 
@@ -12,24 +12,19 @@ from onward.ir.ops.reductions import is_regular, reduced_axes
 from onward.ir.schema import ELEMENTWISE, REDUCTIONS
 from onward.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64
 from onward.passes.fusion.loops.expressions import CHECKED_INDEX
-from onward.passes.precision import computed_in
+from onward.passes.precision import widen
 
 
 def expand_composites(graph: Graph, dtypes: Container[DType]) -> Graph:
     """Afterwards, the 16-bit floats in `dtypes` are only moved and cast. Each op still rounds its result."""
     narrow = [dtype for dtype in (BFLOAT16, FLOAT16) if dtype in dtypes]
-    if any(x.dtype in narrow for node in graph.nodes for x in node.operands):
-        graph = graph.rewrite(partial(_through_float32, narrow))
-    return graph.rewrite(_expanded)
+    return widen(graph, narrow, _is_arithmetic).rewrite(_expanded)
 
 
-def _through_float32(
-    narrow: Container[DType], node: Node, inputs: list[Value | None]
-) -> Sequence[Value] | None:
-    computes = node.op in ELEMENTWISE or node.op in REDUCTIONS or node.op in _EXPANSIONS
-    if not computes or node.op in ("Cast", "Identity") or all(x.dtype not in narrow for x in node.operands):
-        return None
-    return computed_in(FLOAT32, narrow, node, inputs)
+def _is_arithmetic(node: Node) -> bool:
+    return node.op not in ("Cast", "Identity") and any(
+        node.op in ops for ops in (ELEMENTWISE, REDUCTIONS, _EXPANSIONS)
+    )
 
 
 def _expanded(node: Node, inputs: list[Value | None]) -> Value | None:

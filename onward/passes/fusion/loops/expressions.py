@@ -67,8 +67,8 @@ def loads_in(expression: Expression) -> Sequence[Load]:
     return (expression,) if isinstance(expression, Load) else ()
 
 
-def cuts_in(*expressions: Expression) -> set[int]:
-    return {cut for expression in expressions for load in loads_in(expression) for cut in load.access.cuts}
+def cuts_in(*expressions: Expression) -> frozenset[int]:
+    return frozenset(cut for each in expressions for load in loads_in(each) for cut in load.access.cuts)
 
 
 def viewed(expression: Expression, view: View) -> Expression | None:

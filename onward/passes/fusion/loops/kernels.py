@@ -26,7 +26,7 @@ class Nest:
         self.phases: dict[Step, int] = {}
         self.columns: int | None = None  # the length of a row, once a reduction has fixed it
         self.reads: set[Value] = set()
-        self._cuts: set[int] = set()
+        self._cuts: frozenset[int] = frozenset()
         self.add(first)
 
     @property
