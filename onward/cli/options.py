@@ -36,7 +36,7 @@ Names = list[str] | None
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)]
 TrainedModel = Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx file, or a run's folder.")]
 Data = Annotated[str, typer.Argument(metavar="DATA", help=_DATA)]
-TaskName = Annotated[str | None, _general("classify, multilabel or regress (guessed).", metavar="NAME")]
+TaskName = Annotated[str | None, _general("Such as classify or regress (guessed).", metavar="NAME")]
 BatchSize = Annotated[int | None, _general("Rows in a batch, on each rank.", "--batch-size", "--bs", **COUNT)]
 Seed = Annotated[
     int, _general("Decides new weights, order, augmentation and dropout.", **whole(0, 2**63 - 1))
