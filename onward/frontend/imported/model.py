@@ -1,6 +1,7 @@
 """An ONNX file as a module."""
 
-# The accessors at the end give the rest of Onward members that are not part of the public class.
+# The functions around the class read its private members, so that these stay out of the public API.
+# ruff: noqa: SLF001, RUF100
 
 import math
 import os
@@ -14,14 +15,9 @@ from numpy.typing import ArrayLike
 
 from onward.errors import ModelError, OnwardError, OnwardWarning
 from onward.frontend import revision
+from onward.frontend.imported import interface
 from onward.frontend.imported.activations import plain_activation
-from onward.frontend.imported.analysis.findings import (
-    QUANTIZED,
-    blocked_by_quantization,
-    unlike_the_module,
-    warn_if_unlike_the_module,
-    why_untrainable,
-)
+from onward.frontend.imported.analysis import findings
 from onward.frontend.imported.analysis.obstacles import unknown_ops
 from onward.frontend.imported.analysis.quantization import is_quantized
 from onward.frontend.imported.analysis.results import Analysis
@@ -34,30 +30,18 @@ from onward.frontend.imported.files.external import check_data_unchanged
 from onward.frontend.imported.files.metadata import forget_task
 from onward.frontend.imported.files.reading import Source, read_model
 from onward.frontend.imported.independence import rebatcher_for
-from onward.frontend.imported.interface import (
-    by_name,
-    changed_batch,
-    check_castable,
-    named_class_axis,
-    port_of,
-)
+from onward.frontend.imported.interface import port_of
 from onward.frontend.imported.labels import Labels, indices_of
 from onward.frontend.imported.probing import declare_outputs
 from onward.frontend.imported.rebatch import Rebatcher
 from onward.frontend.imported.replay import Replay
+from onward.frontend.imported.surgery import sharing
 from onward.frontend.imported.surgery.classifier import last_layer, with_replaced_layer
 from onward.frontend.imported.surgery.cutting import extract
 from onward.frontend.imported.surgery.freezing import Freezer
 from onward.frontend.imported.surgery.head import with_added_head
 from onward.frontend.imported.surgery.lora import LowRank, adapt
-from onward.frontend.imported.surgery.sharing import (
-    Tied,
-    merged_with,
-    tie,
-    undo_ties,
-    with_copies,
-    with_own_statistics,
-)
+from onward.frontend.imported.surgery.sharing import Tied
 from onward.frontend.inputs import Inputs
 from onward.frontend.losses.class_axis import Scores
 from onward.frontend.nn.module import Module, Saved, listed, named_state, state_names
@@ -89,7 +73,7 @@ class ImportedModel(Module):
         if outputs is not None:
             model = extract(model, [outputs] if isinstance(outputs, str) else list(outputs))
             forget_task(model, None)
-        self._file = Analysis(with_own_statistics(model))
+        self._file = Analysis(sharing.with_own_statistics(model))
         if self._was_cut:
             declare_outputs(self._file)
             self._file = Analysis(self._file.original, self._file.weights)
@@ -115,13 +99,13 @@ class ImportedModel(Module):
         passed: dict[Any, Any] = dict(enumerate(args)) | kwargs
         if passed.keys() == {0} and isinstance(passed[0], Mapping):
             passed = dict(passed[0])
-        given = by_name(list(file.feeds), passed)
+        given = interface.by_name(list(file.feeds), passed)
         inputs = {file.feeds[name]: self._typed(name, as_value(item)) for name, item in given.items()}
         if not current_trace().training:
             self._warn_if_random()
         results = Replay(file, inputs, self._frozen_dropouts, self._rebatcher(inputs)).run()
         tensors = [
-            Scores(y, named_class_axis(port, file.inputs)) if y.ndim > 2 else Tensor(y)
+            Scores(y, interface.named_class_axis(port, file.inputs)) if y.ndim > 2 else Tensor(y)
             for y, port in zip(map(plain_activation, results), file.outputs, strict=True)
         ]
         return tensors[0] if len(tensors) == 1 else file.several_outputs(tensors)
@@ -138,14 +122,15 @@ class ImportedModel(Module):
 
     def state_dict(self) -> dict[str, Array]:
         """Warns if the names suggest a PyTorch module into which the weights do not fit."""
-        warn_if_unlike_the_module(self._file)
+        findings.warn_if_unlike_the_module(self._file)
         return super().state_dict()
 
     def load_state_dict(self, arrays: Mapping[str, ArrayLike], *, strict: bool = True) -> None:
         """Warns if it ignores the statistics of a BatchNorm, which the exporter may have folded away."""
         super().load_state_dict(arrays, strict=strict)
         unused = arrays.keys() - dict(named_state(self)).keys()
-        if any(name.endswith("running_var") for name in unused) and (why := unlike_the_module(self._file)):
+        ignored = any(name.endswith("running_var") for name in unused)
+        if ignored and (why := findings.unlike_the_module(self._file)):
             start = "The model has no place for some statistics of BatchNorm, and differs from their module."
             warnings.warn(" ".join([start, *why, KEEP_EVERYTHING]), OnwardWarning, stacklevel=2)
 
@@ -179,7 +164,7 @@ class ImportedModel(Module):
         chosen = [weight for weight in free if weight.name not in self._new_head]
         trained = adapt(chosen, Uses(self._file.graph), int(rank), 1 if alpha is None else alpha / rank)
         if not trained and is_quantized(self._file.nodes) and all(is_vector(w.stored) for w in chosen):
-            raise OnwardError(f"No layer can take adapters. {QUANTIZED}")
+            raise OnwardError(f"No layer can take adapters. {findings.QUANTIZED}")
         if not trained:
             raise OnwardError(
                 f"No trainable linear, convolution or recurrent layer matches {pattern!r} and is wider than "
@@ -192,7 +177,7 @@ class ImportedModel(Module):
 
     def tie(self, name: str, copy: str) -> Self:
         """Makes the weight `copy` follow the weight `name`, transposed if need be. Both stay in the file."""
-        tie(self._file.weights, self._parameter(name), self._parameter(copy))
+        sharing.tie(self._file.weights, self._parameter(name), self._parameter(copy))
         return self._invalidate_compiled()
 
     def untie(self, pattern: str | None = None) -> Self:
@@ -201,15 +186,15 @@ class ImportedModel(Module):
         Without a pattern, separates only what an exporter seems to have merged.
         """
         if pattern is None:
-            chosen = [weight for weight in self._file.weights if merged_with(weight)]
+            chosen = [weight for weight in self._file.weights if sharing.merged_with(weight)]
         else:
             chosen = [w for w in Freezer(self._file).weights(pattern) if w.verdict.role == "parameter"]
             if not chosen:
                 raise OnwardError(
                     f"No parameter matches {pattern!r}. There are: {listed(dict(self._saved()))}."
                 )
-            undo_ties(self._file.weights, chosen)
-        model, sources = with_copies(self._file.model, chosen)
+            sharing.undo_ties(self._file.weights, chosen)
+        model, sources = sharing.with_copies(self._file.model, chosen)
         if sources:
             self._replace_graph(model)
         for weight in self._file.weights:
@@ -237,11 +222,13 @@ class ImportedModel(Module):
 
     def _typed(self, name: str, given: Value) -> Value:
         wanted = self._file.dtypes.get(name, given.dtype)
-        check_castable(port_of(self._file.feeds[name]), given.dtype, wanted)
+        interface.check_castable(port_of(self._file.feeds[name]), given.dtype, wanted)
         return given.astype(wanted)
 
     def _rebatcher(self, inputs: Mapping[onnx_ir.Value, Value]) -> Rebatcher | None:
-        batch = changed_batch([port_of(value) for value in inputs], [x.shape for x in inputs.values()])
+        batch = interface.changed_batch(
+            [port_of(value) for value in inputs], [x.shape for x in inputs.values()]
+        )
         if batch is None:
             return None
         types = {value: given.type for value, given in inputs.items()}
@@ -318,7 +305,7 @@ def new_head_of(model: ImportedModel) -> frozenset[str]:
 
 
 def why_no_gradient(model: ImportedModel) -> str | None:
-    return why_untrainable(model._file) or blocked_by_quantization(model._file)
+    return findings.why_untrainable(model._file) or findings.blocked_by_quantization(model._file)
 
 
 def _check_positive(count: int, what: str) -> None:

@@ -9,12 +9,11 @@ import numpy as np
 
 from onward.errors import OnwardWarning
 from onward.frontend.imported.analysis import tables
-from onward.frontend.imported.analysis.names import readers_of
 from onward.frontend.imported.analysis.quantization import ROUNDING, is_quantized
 from onward.frontend.imported.analysis.results import Analysis
 from onward.frontend.imported.analysis.structure import downstream, label_of, some
 from onward.frontend.imported.analysis.torch_hints import KEEP_EVERYTHING, TorchHints
-from onward.frontend.imported.analysis.weights import Weight
+from onward.frontend.imported.analysis.weights import Weight, readers_of
 from onward.frontend.imported.surgery.sharing import Tied, merged_with
 
 QUANTIZED = (

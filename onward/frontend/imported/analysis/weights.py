@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -84,6 +84,18 @@ class Weight:
         state = kind.viewing(converted(elements, FLOAT32) if elements.dtype == FLOAT64 else elements, FLOAT32)
         state.frozen = state.is_constant = self.verdict.role == "constant"
         self.holder = state
+
+
+def readers_of(weight: Weight, data: Container[onnx_ir.Value]) -> list[onnx_ir.Node]:
+    """The nodes that read a weight, up to and including the first that also see `data`."""
+    found = dict.fromkeys(node for node, _ in weight.attributes)
+    pending = list(weight.values)
+    while pending:
+        for node in pending.pop().consumers():
+            if node not in found and node.op_type not in ("Shape", "Size"):
+                found[node] = None
+                pending.extend(output for output in node.outputs if output not in data)
+    return list(found)
 
 
 def array_in(payload: Payload) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir
 
 from onward.errors import ModelError
-from onward.frontend.imported.files.tensors import Payload, from_bytes, realigned, replace_payloads
+from onward.frontend.imported.files.tensors import Payload, aligned, from_bytes, replace_payloads
 from onward.ir import Array
 
 _DATA_FILES = "onward.data_files"
@@ -101,6 +101,6 @@ def _view(tensor: onnx_ir.ExternalTensor, content: Array) -> Payload:
             f"The external data file {tensor.location} is cut short: it has {content.size:,} bytes, and "
             f"{tensor.name!r} ends at byte {start + tensor.nbytes:,}. Fetch it again."
         )
-    view = from_bytes(content[start : start + tensor.nbytes], tensor)
+    raw = content[start : start + tensor.nbytes]
     # onnx.save packs tensors without padding, so floats may follow an odd number of bytes.
-    return realigned(view) if start % max(tensor.dtype.bitwidth // 8, 1) else view
+    return from_bytes(aligned(raw) if start % max(tensor.dtype.bitwidth // 8, 1) else raw, tensor)

@@ -86,14 +86,8 @@ def detached(payload: Payload) -> Payload:
         return payload
     if not is_large(payload):
         return _SmallTensor(serde.serialize_tensor(payload))
-    tensor = from_bytes(np.frombuffer(payload.tobytes(), np.uint8), payload)
-    return realigned(tensor) if payload.nbytes < _HUGE_BYTES else tensor
-
-
-def realigned(tensor: Payload) -> Payload:
-    if isinstance(tensor, onnx_ir.PackedTensor):
-        return tensor
-    return onnx_ir.Tensor(aligned(tensor.numpy()), **description(tensor))
+    raw = np.frombuffer(payload.tobytes(), np.uint8)
+    return from_bytes(aligned(raw) if raw.size < _HUGE_BYTES else raw, payload)
 
 
 class _SmallTensor(serde.TensorProtoTensor):
