@@ -1,9 +1,9 @@
-"""The floating-point tensors of a file, each with its role and whatever holds its current elements."""
+"""The floating-point tensors of a file, each with its role and the state that holds its current value."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -70,6 +70,7 @@ class Weight:
         if self.holder is None or (isinstance(self.holder, State) and self.holder.from_source):
             return stored
         trained = self.holder.numpy()
+        # A float64 weight that training has not changed keeps its full precision.
         untouched = stored.itemsize > trained.itemsize and np.array_equal(trained, converted(stored, FLOAT32))
         return stored if untouched else converted(trained, stored.dtype, self.name)
 
@@ -77,11 +78,24 @@ class Weight:
         return replace(self, holder=copy.deepcopy(self.holder, memo))
 
     def hold(self) -> None:
+        """Gives it state of the kind that its role calls for, which views its current elements."""
         kind: type[State] = Parameter if self.verdict.role == "parameter" else Buffer
         elements = self.current()
         state = kind.viewing(converted(elements, FLOAT32) if elements.dtype == FLOAT64 else elements, FLOAT32)
         state.frozen = state.is_constant = self.verdict.role == "constant"
         self.holder = state
+
+
+def readers_of(weight: Weight, data: Container[onnx_ir.Value]) -> list[onnx_ir.Node]:
+    """The nodes that read a weight, up to and including the first that also see `data`."""
+    found = dict.fromkeys(node for node, _ in weight.attributes)
+    pending = list(weight.values)
+    while pending:
+        for node in pending.pop().consumers():
+            if node not in found and node.op_type not in ("Shape", "Size"):
+                found[node] = None
+                pending.extend(output for output in node.outputs if output not in data)
+    return list(found)
 
 
 def array_in(payload: Payload) -> Array:
