@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
 from onward import passes
@@ -79,6 +80,13 @@ class Backend(ABC):
 
     def program(self, stages: Sequence[Stage], state: Mapping[str, Variable], threads: int) -> Program:
         return Program(stages, state, threads)
+
+    def receipt(self, program: Program) -> Path | None:
+        """The file whose presence says that these kernels have passed the self-check on this kind of device.
+
+        None if the program needs no check.
+        """
+        return None
 
     def expand_own_ops(self, graph: Graph) -> Graph:
         """Lowers Onward's own ops alone and keeps every standard op, as a file for others should."""

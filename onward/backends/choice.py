@@ -3,7 +3,8 @@
 import os
 import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from copy import copy
 
 from onward.backends.backend import Backend, BackendUnavailable, Downgrade
 from onward.backends.cpu import Native
@@ -58,13 +59,33 @@ class BackendChoice:
             self._give_up(error)
         return self.compile(graph, feeds, state, memory)
 
-    def _give_up(self, reason: BackendUnavailable) -> None:
+    def with_standard_ops(self) -> "BackendChoice":
+        standard = copy(self)
+        standard.backend = self.backend.without_kernels()
+        return standard
+
+    def verify(self, program: Program, compare: Callable[[], str | None]) -> bool:
+        """Runs the self-check if `program` is due for one. After a failure, compile it again."""
+        backend, receipt = self.backend, self.backend.receipt(program)
+        if receipt is None or receipt.exists():
+            return True
+        try:
+            fault = compare()
+        except BackendUnavailable as error:
+            fault = str(error)
+        if fault:
+            self._give_up(BackendUnavailable(fault), always_warn=True)
+        elif self.backend is backend:  # the check's own kernels may have failed to compile
+            receipt.touch()
+        return self.backend is backend
+
+    def _give_up(self, reason: BackendUnavailable, *, always_warn: bool = False) -> None:
         if self._target == "native":
             raise OnwardError(
                 f"The native target cannot be used: {reason}. To go without, use --target portable."
             ) from None
         self.backend = self.backend.without_kernels()
-        if not self._quiet:
+        if always_warn or not self._quiet:
             warnings.warn(f"Training on the slower portable target: {reason}.", OnwardWarning, stacklevel=4)
 
 

@@ -78,6 +78,12 @@ def test_partial_updates_differ_by_rank_until_an_export_averages_them(results):
     assert first["written"] and not second["written"]
 
 
+def test_under_accumulation_the_backward_pass_goes_on_between_the_buckets(results):
+    _, _counts, *backward, _update = results("stages", 2)[0]["matmuls"]
+    assert backward.count(-1) == 3
+    assert all(backward[position - 1] > 0 for position, matmuls in enumerate(backward) if matmuls == -1)
+
+
 def test_a_float16_sum_cannot_overflow_and_hides_no_nan(results):
     np.testing.assert_allclose(-results("huge")[0]["weight"], [[5e4, 6e4, np.nan]], rtol=1e-3)
 

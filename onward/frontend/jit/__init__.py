@@ -11,6 +11,8 @@ from onward.frontend.jit.cache import CompiledCache, Fingerprint
 from onward.frontend.jit.compiled import Compiled
 from onward.frontend.jit.eager import EagerTrace, Kernels
 from onward.frontend.jit.outputs import map_tensors, tensors_in
+from onward.frontend.jit.self_check import first_difference
+from onward.frontend.tensor import Tensor
 from onward.frontend.trace import INFERENCE, SMALL_BYTES, Mode, NeedsDataError, State, Trace
 from onward.ir import Array
 from onward.passes import LEAN, MemoryPlan
@@ -31,7 +33,7 @@ class Jit:
         memory: MemoryPlan = LEAN,
     ) -> None:
         self.choice, self.memory, self._names = choice, memory, names
-        self.cache = CompiledCache(fingerprint)
+        self._fingerprint, self.cache = fingerprint, CompiledCache(fingerprint)
         self._kernels = Kernels(choice.threads)
 
     def __call__(self, key: Hashable, function: Traceable, arrays: Sequence[Array]) -> Any:
@@ -39,7 +41,7 @@ class Jit:
 
         def compile_() -> Compiled | None:
             try:
-                return self.compile(function)
+                return self.compile_checked(function, INFERENCE, partial(self._compare, function, arrays))
             except NeedsDataError:
                 return None
 
@@ -48,9 +50,21 @@ class Jit:
             return compiled(arrays) if compiled else self.run_eagerly(function, arrays)[0]
 
     def compiled(self, key: Hashable, function: Traceable, mode: Mode = INFERENCE) -> Compiled:
-        found = self.cache.get(key, partial(self.compile, function, mode))
+        return self.cached(key, partial(self.compile, function, mode))
+
+    def cached(self, key: Hashable, compile_: Callable[[], Compiled]) -> Compiled:
+        found = self.cache.get(key, compile_)
         assert found is not None, "calls and compilations use different keys"
         return found
+
+    def on(self, choice: BackendChoice) -> "Jit":
+        """One for the same model on another backend."""
+        return Jit(choice, self._fingerprint, self._names, self.memory)
+
+    def compile_checked(self, function: Traceable, mode: Mode, compare: Callable[[], str | None]) -> Compiled:
+        """If `compare` names a difference from the results of standard ops, those take over."""
+        compiled = self.compile(function, mode)
+        return compiled if self.choice.verify(compiled.program, compare) else self.compile(function, mode)
 
     def compile(self, function: Traceable, mode: Mode = INFERENCE) -> Compiled:
         """Without the cache. Frozen state is an input, unless the trace cannot do without its elements."""
@@ -77,3 +91,10 @@ class Jit:
                 zip(tensors, trace.finish([tensor.value for tensor in tensors.values()]), strict=True)
             )
         return map_tensors(lambda name, _: results[name], output), frozenset(trace.writes)
+
+    def _compare(self, function: Traceable, arrays: Sequence[Array]) -> str | None:
+        def named(trace: Trace) -> dict[str, Tensor]:
+            return {f"the result {name!r}": tensor for name, tensor in tensors_in(function(trace)).items()}
+
+        standard = self.on(self.choice.with_standard_ops())
+        return first_difference(self.compile(named)(arrays), standard.compile(named)(arrays))

@@ -62,7 +62,7 @@ class RankExchange(Exchange):
             raise OnwardError("BatchNorm can be synchronised only in a compiled step. Leave out --no-graph.")
         super().__init__(world, jit, tracer, eager=eager)
         # Op by op, Python may take each rank down another path, so gradients add up locally until the update.
-        self.fuses_update = not eager
+        self.fuses_update = self.overlaps = not eager
         self._options, self._state, self._model = options, tracer.state, tracer.state.model
         self._traffic: WeakKeyDictionary[Compiled, _Traffic] = WeakKeyDictionary()
         self._replicas = Replicas(
@@ -122,7 +122,8 @@ class RankExchange(Exchange):
         if len(set(rates)) > 1:
             require_same(self.world, {"the learning rate": rate})
         if len(set(checksums)) > 1:
-            agreed = self._union(traffic.parameters if rows or not any(all_rows) else [])
+            earlier = [name for name, p in self._model.named_parameters() if p in work.summed]
+            agreed = self._union(traffic.parameters if rows or not any(all_rows) else earlier)
             step = self._compiled(work, batch, mode, agreed)
             require_same(
                 self.world, {f"exchange {i} of this step": text for i, text in enumerate(step.collectives, 1)}
@@ -134,15 +135,15 @@ class RankExchange(Exchange):
     ) -> Compiled:
         def compile_() -> Compiled:
             reducer = AllReduce(self._state, self._options.dist_option, self.world.world_size, agreed)
-            step = self.jit.compile(work.traceable(replace(self.tracer, reducer=reducer), batch), mode)
+            step = self.compile_checked(
+                work.traceable(replace(self.tracer, reducer=reducer), batch), batch, mode
+            )
             names = state_names(self._model)
             exchanged = [names[parameter] for parameter in reducer.exchanged]
             self._traffic[step] = _Traffic(exchanged, checksum((exchanged, step.collectives)))
             return step
 
-        step = self.jit.cache.get((work.key, batch.key, mode, agreed), compile_)
-        assert step is not None
-        return step
+        return self.jit.cached((work.key, batch.key, mode, agreed), compile_)
 
     def _union(self, names: list[str]) -> tuple[Parameter, ...]:
         """The parameters that any rank has a gradient for. A rank without one for them adds zeros."""

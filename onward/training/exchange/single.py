@@ -1,14 +1,17 @@
 """The gradient exchange of a single process, which has nothing to exchange."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
-from onward.frontend.jit import Jit
+from onward.frontend.jit import Jit, Traceable
 from onward.frontend.jit.compiled import Compiled
+from onward.frontend.state import Parameter
 from onward.frontend.trace import TRAINING, Mode, State, Trace
 from onward.ir import Array
 from onward.runtime import World
 from onward.training.step.batch import NO_BATCH, HostBatch
+from onward.training.step.self_check import compare_step
 from onward.training.step.tracer import StepTracer
 
 
@@ -17,6 +20,8 @@ class Work(NamedTuple):
 
     key: Hashable
     function: Callable[[StepTracer, Trace, HostBatch], Any]
+    updates: bool = False  # whether it ends with the update
+    summed: frozenset[Parameter] = frozenset()  # those whose earlier gradients it applies
 
     def traceable(self, tracer: StepTracer, batch: HostBatch) -> Callable[[Trace], Any]:
         return lambda trace: self.function(tracer, trace, batch)
@@ -33,6 +38,7 @@ class Exchange:
     """Runs the parts of a step. A subclass keeps several ranks in step."""
 
     fuses_update = True  # whether one program can hold the backward pass and the update
+    overlaps = False  # whether that pays for the last of several accumulated batches too
 
     def __init__(self, world: World, jit: Jit, tracer: StepTracer, *, eager: bool) -> None:
         self.world, self.jit, self.tracer, self.eager = world, jit, tracer, eager
@@ -52,8 +58,14 @@ class Exchange:
         rows = next((len(array) for array in arrays if array.ndim), 1)
         if self.eager:
             return Outcome(*self.jit.run_eagerly(function, arrays, mode), rows)
-        step = self.jit.compiled((work.key, batch.key), function, mode)
+        step = self.jit.cached((work.key, batch.key), partial(self.compile_checked, function, batch, mode))
         return Outcome(step.start(step.checked(arrays)), step.written, rows, step)
+
+    def compile_checked(self, function: Traceable, batch: HostBatch, mode: Mode) -> Compiled:
+        """Where the backend has to prove itself, it does so on this batch."""
+        return self.jit.compile_checked(
+            function, mode, partial(compare_step, self.jit, self.tracer, batch, mode)
+        )
 
     def after_update(self, number: int) -> None:
         """`number` counts the updates before this one."""

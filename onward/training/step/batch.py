@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from onward.errors import DataError
-from onward.frontend.inputs import Inputs, inputs_of
+from onward.frontend.inputs import Inputs, count_rows, inputs_of
 from onward.frontend.nn.module import Module, host_target
 from onward.ir import Array
 
@@ -25,6 +25,16 @@ class HostBatch(NamedTuple):
     def key(self) -> Hashable:
         """Equal for the batches that one program can run."""
         return *self.inputs, *[(array.dtype, array.shape) for array in self.arrays]
+
+    def head(self, rows: int) -> "HostBatch":
+        """The first rows. An array of another length than the first is no batch, and stays whole."""
+        length = (count_rows(self.inputs),)
+
+        def cut(array: Array) -> Array:
+            return array[:rows] if array.shape[:1] == length else array
+
+        inputs = {key: cut(array) for key, array in self.inputs.items()}
+        return HostBatch(inputs, None if self.target is None else cut(self.target))
 
     def require_rows(self) -> None:
         """One input may be empty beside others, as a decoder's cache is at first."""

@@ -1,6 +1,6 @@
 """Takes training steps: the one path behind `Trainer.step`, `fit` and the commands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from onward.frontend.jit import Jit
@@ -68,14 +68,14 @@ class Stepper:
             self._rate = rate
 
     def _train(self, x: Any, y: Any, *, accuracy: bool) -> Score:
-        batch, whole = HostBatch.of(self.model, x, y), self.accumulate == 1 and self.exchange.fuses_update
-        work = _work(StepTracer.whole if whole else StepTracer.accumulate, accuracy=accuracy)
+        batch, work = HostBatch.of(self.model, x, y), self._next_work(accuracy=accuracy)
         outcome = self.exchange.train(work, batch, self._pending_rows, self._rate or 0)
         self.pending_batches += 1
-        if whole:
+        if work.updates:
             if outcome.repeatable:
+                is_current = self.jit.cache.watcher()
                 self._fast_paths[accuracy] = FastPath.after(
-                    self.model, x, batch, outcome.repeatable, self.jit.cache.watcher()
+                    self.model, x, batch, outcome.repeatable, is_current
                 )
             self._count_update()
         else:
@@ -84,6 +84,14 @@ class Stepper:
             if self.pending_batches == self.accumulate:
                 self._apply_accumulated()
         return score_of(outcome.result)
+
+    def _next_work(self, *, accuracy: bool) -> Work:
+        if self.accumulate == 1 and self.exchange.fuses_update:
+            return _work(StepTracer.whole, accuracy=accuracy)._replace(updates=True)
+        if self.pending_batches + 1 == self.accumulate and self.exchange.overlaps:
+            last = _work(StepTracer.accumulate_and_update, accuracy=accuracy, summed=self._summed)
+            return last._replace(updates=True, summed=self._summed)
+        return _work(StepTracer.accumulate, accuracy=accuracy)
 
     def _apply_accumulated(self) -> None:
         def update(tracer: StepTracer, trace: Trace, _: HostBatch) -> None:
@@ -102,5 +110,5 @@ class Stepper:
         self.pending_batches, self._pending_rows, self._summed = 0, 0, frozenset()
 
 
-def _work(part: Callable[..., Sums], *, accuracy: bool) -> Work:
-    return Work((part, accuracy), lambda *traced: Tensor(packed(part(*traced, accuracy=accuracy))))
+def _work(part: Callable[..., Sums], **options: Hashable) -> Work:
+    return Work((part, *options.values()), lambda *traced: Tensor(packed(part(*traced, **options))))

@@ -1,6 +1,6 @@
 """Traces the parts of a training step: forward pass and loss, backward pass, update."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -66,12 +66,24 @@ class StepTracer:
         score, gradients = self._backward(trace, self.forward(trace, batch, accuracy=accuracy), mean=False)
         if self.state.loss_scale:  # an overflow stays in the sums, where the update finds it
             write_only_if(trace, self._finite(trace, gradients.values()))
-        sums = self.state.gradient_sums
-        for parameter, gradient in gradients.items():
-            if parameter not in sums:
-                sums[parameter] = Buffer(np.broadcast_to(parameter.dtype.type(0), parameter.shape))
-            trace.write(sums[parameter], sums[parameter].value + gradient)
-        trace.write(self.state.count, self.state.count.value + score["count"])
+        self._add_to_sums(trace, score, gradients)
+        return score
+
+    def accumulate_and_update(
+        self, trace: Trace, batch: HostBatch, *, accuracy: bool, summed: Container[Parameter]
+    ) -> Sums:
+        """The last batch of an update, so that each bucket is sent while the backward pass goes on.
+
+        `summed` holds the parameters that the earlier batches have gradients for.
+        """
+        score, gradients = self._backward(trace, self.forward(trace, batch, accuracy=accuracy), mean=False)
+        finite = all_finite(trace, gradients.values()) if self.state.loss_scale else None
+        statistics = {state: new for state, new in trace.writes.items() if state not in gradients}
+        self._add_to_sums(trace, score, gradients)
+        self.apply_accumulated(trace, [p for p in self.state.gradient_sums if p in gradients or p in summed])
+        if finite is not None:  # asked last, since it waits for every gradient
+            finite = self.reducer.on_all_ranks(finite)
+            trace.writes |= {s: op.Where(finite, new, trace.reads[s]) for s, new in statistics.items()}
         return score
 
     def apply_accumulated(self, trace: Trace, parameters: Iterable[Parameter]) -> None:
@@ -95,6 +107,23 @@ class StepTracer:
                 ):
                     score["wanted"], score["chosen"] = (classes.astype(FLOAT32) for classes in made)
         return prepared(trace, score, self.choice.backend, self.precision)
+
+    def loss_and_gradients(self, trace: Trace, batch: HostBatch) -> dict[str, Tensor]:
+        """By name, and without changing any state. In inference mode there is only the loss."""
+        score, gradients = self.forward(trace, batch, accuracy=False), Gradients()
+        if trace.training:
+            score, gradients = self._backward(trace, score, mean=True)
+        trace.writes, names = {}, self.state.names()
+        found = {f"the gradient of {names.get(p, 'a weight')!r}": Tensor(g) for p, g in gradients.items()}
+        return {"the loss": Tensor(score["total"] * reciprocal(score["count"]))} | found
+
+    def _add_to_sums(self, trace: Trace, score: Sums, gradients: Gradients) -> None:
+        sums = self.state.gradient_sums
+        for parameter, gradient in gradients.items():
+            if parameter not in sums:
+                sums[parameter] = Buffer(np.broadcast_to(parameter.dtype.type(0), parameter.shape))
+            trace.write(sums[parameter], sums[parameter].value + gradient)
+        trace.write(self.state.count, self.state.count.value + score["count"])
 
     def _backward(self, trace: Trace, own: Sums, *, mean: bool) -> tuple[Sums, Gradients]:
         """The score of all ranks, and this rank's part of the gradient of the mean loss or of its sum."""

@@ -37,6 +37,7 @@ def on_cpus():
         save("exported", partial(runs.exported_without_flush, folder))
         save("reported", partial(runs.reported, folder))
         save("refusals", runs.refusals)
+        save("stages", scenarios.stages_of_an_accumulated_update)
         save("huge", options.huge_gradients)
         with stand_in_gpu(count=2):
             on_gpus()

@@ -54,6 +54,34 @@ def accumulation_with_dropout_and_masked_targets():
     return trained(deep(0.3), steps, accumulate=2)
 
 
+def accumulation_with_a_loss_scale_and_empty_ranks():
+    """The first, and then the last batch of an update overflows. Only rank 0 has rows, and so statistics."""
+    steps = list(batches((2, 4, 4), [(4, 0, 0)] * 6))
+    steps[0][0][-1] = steps[3][0][-1] = np.inf
+    with warnings.catch_warnings(action="ignore", category=OnwardWarning):
+        results = trained(normalised(), steps, precision="fp16", accumulate=2)
+    return results | {"losses": np.nan_to_num(results["losses"], posinf=0)}
+
+
+def accumulation_on_ranks_that_reach_other_layers():
+    """Only the first batch reaches a layer, on a rank that the last batch leaves empty."""
+
+    class Optional(nn.Module):
+        def __init__(self):
+            self.always, self.sometimes = nn.Linear(8, 3), nn.Linear(8, 3)
+
+        def forward(self, x, factor):
+            return self.always(x) + (self.sometimes(x) * factor if factor.ndim == 2 else 0)
+
+    model = Optional()
+    trainer = onward.Trainer(model, "cross_entropy", optim.SGD(0.1), device="cpu", accumulate=2)
+    place = trainer.global_rank, trainer.world_size
+    for number, (x, y, rows) in enumerate(batches((8,), [(0, 2, 0), (2, 0, 0)])):
+        own = mine(x, rows, *place)
+        trainer.step((own, own[:, 0] if number else own[:, :1]), mine(y, rows, *place))
+    return model.state_dict()
+
+
 def normalised():
     convolution = [nn.BatchNorm2d(2), nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten()]
     return nn.Sequential(*convolution, nn.Linear(16, 5), nn.BatchNorm1d(5, 0.1, None), nn.Linear(5, 3))
@@ -116,10 +144,22 @@ def fit_whose_last_batch_leaves_ranks_empty():
     return {"metrics": np.array(metrics), "score": np.array([score.count, score.loss]), **model.state_dict()}
 
 
+def stages_of_an_accumulated_update():
+    """For the program of the last batch: the matmuls of each segment, and -1 for each collective."""
+    trainer = onward.Trainer(deep(), "cross_entropy", optim.SGD(0.1), device="cpu", accumulate=2)
+    for x, y, _ in batches((8,), [(2, 2, 2)] * 2):
+        trainer.step(x, y)
+    stages = trainer._stepper.jit.cache.values()[-1].program.stages
+    graphs = [getattr(stage, "graph", None) for stage in stages]
+    return {"matmuls": [sum(node.op == "Gemm" for node in graph.nodes) if graph else -1 for graph in graphs]}
+
+
 ON_GPUS = [uneven_rows_with_dropout_and_clipping, synchronised_batch_norm]
 AS_ONE_PROCESS = [
     uneven_rows_with_dropout_and_clipping,
     accumulation_with_dropout_and_masked_targets,
+    accumulation_with_a_loss_scale_and_empty_ranks,
+    accumulation_on_ranks_that_reach_other_layers,
     synchronised_batch_norm,
     own_batch_norm_beside_empty_ranks,
     synchronised_batch_norm_under_accumulation,
