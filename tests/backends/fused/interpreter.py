@@ -5,6 +5,7 @@ Triton's interpreter runs the kernels, PyTorch stands in for cuDNN, and the CPU 
 
 import importlib.util
 import tempfile
+import warnings
 from functools import cache
 from pathlib import Path
 
@@ -16,11 +17,13 @@ from onward.backends.cuda.calls import Launch
 from onward.ir.ops.kernel import kernel_of
 from onward.ir.types import BFLOAT16
 from onward.runtime import Program, Segment
+from tests.backends.fused import corrections
 
 _FOLDER = tempfile.TemporaryDirectory()
 
 
-def run(graph, arrays):
+def run(graph, arrays, *, backwards=False, in_place=False):
+    """`backwards` reverses the programs of each launch. `in_place` lets buffers alias wherever they may."""
     known = {value: arrays[name] for name, value in graph.inputs.items()}
 
     def array(value):
@@ -31,25 +34,35 @@ def run(graph, arrays):
         if kernel := kernel_of(node):
             # Ones in every bit are NaN as floats, so that an element which no call writes shows.
             results = [np.full(y.nbytes, 255, np.uint8).view(y.dtype).reshape(y.shape) for y in node.outputs]
-            call_kernel(kernel, [*operands, *results])
+            for i, j in dict(sorted(kernel.in_place)).items() if in_place else ():
+                results[j] = operands[i].reshape(results[j].shape)
+            call_kernel(kernel, [*operands, *results], backwards=backwards)
         else:
             results = _run_standard(node, operands)
         known.update(zip(node.outputs, results, strict=True))
     return {name: array(value) for name, value in graph.outputs.items()}
 
 
-def call_kernel(kernel, buffers):
+def call_kernel(kernel, buffers, *, backwards=False):
     """`buffers` holds the node's inputs and then its outputs, which are written in place."""
     tensors = [_tensor(array) for array in buffers]
     for call in kernel.calls:
         arguments = [tensors[position] for position in call.buffers]
         if isinstance(call, Launch):
-            with np.errstate(all="ignore"):
-                getattr(_module(kernel.source), call.function)[call.grid](*arguments)
+            _launch(getattr(_module(kernel.source), call.function)[call.grid], arguments, backwards)
         else:
             from tests.backends.fused.cudnn_twin import convolve
 
             convolve(call, *arguments)
+
+
+def _launch(function, tensors, backwards):
+    spans = sorted((tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors)
+    corrections.launch.starts, corrections.launch.ends = np.array(spans, np.uint64).T
+    corrections.launch.backwards = backwards
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # about the NaN in what a mask switches off
+        function(*tensors)
 
 
 def _tensor(array):
@@ -66,6 +79,7 @@ def _module(source):
     path.write_text(source)
     spec = importlib.util.spec_from_file_location(path.stem, path)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module.libdevice = corrections.Libdevice()
     return module
 
 
