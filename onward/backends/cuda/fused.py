@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from onward.backends.backend import Backend
 from onward.backends.cuda import Cuda
 from onward.backends.cuda.kernels import lowering
-from onward.ir import Node, Value
+from onward.backends.cuda.loops import LOOP_LIMITS, render_kernel
+from onward.ir import Graph, Node, Value
+from onward.passes import dumped
+from onward.passes.fusion.loops import fuse_loops
 from onward.passes.lowering import Outputs
 
 
 class FusedCuda(Cuda):
     name = "native"
+    fuses_loops = True
 
     def __str__(self) -> str:
         return f"{self.device} ({self.name})"
@@ -18,6 +22,9 @@ class FusedCuda(Cuda):
     def lower_node(self, node: Node, inputs: Sequence[Value | None]) -> Outputs:
         outputs = lowering.apply(self, node, inputs)
         return super().lower_node(node, inputs) if outputs is None else outputs
+
+    def fuse_loops(self, graph: Graph) -> Graph:
+        return dumped("fuse_loops", fuse_loops(graph, LOOP_LIMITS, render_kernel))
 
     def without_kernels(self) -> Backend:
         return Cuda(device=self.device)

@@ -99,6 +99,12 @@ def assert_agrees(graph, arrays, machine, tolerance=1e-5):
     expected = run(PORTABLE.finish(with_wide_sums(graph)), arrays)
     native = finished(graph, machine)
     first, second = (run(native, arrays, machine.threads) for _ in range(2))
+    assert_same_results(first, second, expected, tolerance)
+    return native
+
+
+def assert_same_results(first, second, expected, tolerance):
+    """Two runs must be equal in every bit, and near what is expected."""
     for name, wanted in expected.items():
         assert ir.type_of(first[name]) == ir.type_of(wanted), name
         assert first[name].tobytes() == second[name].tobytes(), name
@@ -108,7 +114,6 @@ def assert_agrees(graph, arrays, machine, tolerance=1e-5):
         actual, wanted = first[name].astype(np.float64), wanted.astype(np.float64)
         scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
         np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance * scale, err_msg=name)
-    return native
 
 
 def run_by_node(graph, arrays, call):

@@ -3,6 +3,7 @@
 1. `expansion` rewrites composite ops, such as Softmax, as simple ones.
 2. `tracing` translates the nodes into steps of the loop IR (`expressions`, `access`).
 3. `scheduling` groups the steps into nests and kernels (`kernels`), within the backend's `LoopLimits`.
+   On a GPU, `batching` forms the kernels, from nests that are independent of each other.
 4. The backend's renderer turns each `LoopKernel` into source code.
 """
 
@@ -13,17 +14,17 @@ from onward.ir import Graph, Node, Shape, TensorType, Value, emit, replay, scope
 from onward.ir.ops.kernel import KERNEL, Kernel, call_kernel
 from onward.passes.fusion.loops.expansion import expand_composites
 from onward.passes.fusion.loops.kernels import LoopKernel, Nest, loop_kernel
-from onward.passes.fusion.loops.limits import LoopLimits
+from onward.passes.fusion.loops.limits import GridLimits, LoopLimits
 from onward.passes.fusion.loops.scheduling import schedule_steps
 from onward.passes.fusion.loops.tracing import buffer_of, trace_steps
 
-__all__ = ["LoopKernel", "LoopLimits", "fuse_loops"]
+__all__ = ["GridLimits", "LoopKernel", "LoopLimits", "fuse_loops"]
 
 
 def fuse_loops(graph: Graph, limits: LoopLimits, render: Callable[[LoopKernel], Kernel]) -> Graph:
     """Expects a simplified graph that still has its recomputation marks. Do not simplify the result."""
     graph = graph.map_bodies(partial(fuse_loops, limits=limits, render=render))
-    graph = expand_composites(graph, limits.dtypes)
+    graph = expand_composites(graph, limits)
     units = schedule_steps(graph, trace_steps(graph, limits), limits)
     read_outside = set(map(buffer_of, graph.outputs.values())).union(*map(_reads, units))
     replaces = {buffer_of(new): old for old, new in graph.updates.items()}

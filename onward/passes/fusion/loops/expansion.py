@@ -1,24 +1,25 @@
 """Rewrites composite ops, such as Softmax and Gelu, as the simple ops that loops compute."""
 
 import math
-from collections.abc import Callable, Container
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
 
 import numpy as np
 
-from onward.ir import DType, Graph, Node, TensorType, Value, constant, emit, op, scalar_of
+from onward.ir import Graph, Node, TensorType, Value, constant, emit, op, scalar_of
 from onward.ir.ops.normalization import per_channel
 from onward.ir.ops.reductions import is_regular, reduced_axes
 from onward.ir.schema import ELEMENTWISE, REDUCTIONS
 from onward.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64
 from onward.passes.fusion.loops.expressions import CHECKED_INDEX
+from onward.passes.fusion.loops.limits import LoopLimits
 from onward.passes.precision import widen
 
 
-def expand_composites(graph: Graph, dtypes: Container[DType]) -> Graph:
-    """Afterwards, the 16-bit floats in `dtypes` are only moved and cast. Each op still rounds its result."""
-    narrow = [dtype for dtype in (BFLOAT16, FLOAT16) if dtype in dtypes]
-    return widen(graph, narrow, _is_arithmetic).rewrite(_expanded)
+def expand_composites(graph: Graph, limits: LoopLimits) -> Graph:
+    """Afterwards, the 16-bit floats of the loops are only moved and cast. Each op still rounds its result."""
+    narrow = [dtype for dtype in (BFLOAT16, FLOAT16) if dtype in limits.dtypes]
+    return widen(graph, narrow, _is_arithmetic).rewrite(partial(_expanded, limits))
 
 
 def _is_arithmetic(node: Node) -> bool:
@@ -27,10 +28,16 @@ def _is_arithmetic(node: Node) -> bool:
     )
 
 
-def _expanded(node: Node, inputs: list[Value | None]) -> Value | None:
+def _expanded(limits: LoopLimits, node: Node, inputs: list[Value | None]) -> Value | None:
     if node.op not in _EXPANSIONS or len(node.outputs) > 1 or not is_regular(node):
         return None
-    return _EXPANSIONS[node.op](node, *inputs) if node.operands[0].dtype == FLOAT32 else None
+    y = _EXPANSIONS[node.op](node, *inputs) if node.operands[0].dtype == FLOAT32 else None
+    if y is not None and limits.grid and node.op in ("GatherElements", "ScatterElements"):
+        # The kernel cannot fail on an index out of range, so it makes the results for that index NaN.
+        indices, size = inputs[1], node.operands[0].shape[node.attrs["axis"]]
+        assert indices is not None
+        return op.Where((indices >= -size) & (indices < size), y, math.nan)
+    return y
 
 
 def _softmax(node: Node, x: Value) -> Value:

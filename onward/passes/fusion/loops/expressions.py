@@ -16,7 +16,7 @@ from onward.ir import DType, Value
 from onward.passes.fusion.loops.access import Access, View
 
 # The one op that ONNX lacks. It takes an int64 index into an axis of `size` (an attribute), which may count
-# from the end, and returns it as a non-negative int32. The kernel fails if the index is out of range.
+# from the end, and returns it as a non-negative int32. A kernel that can fail does so if it is out of range.
 CHECKED_INDEX = "loop.CheckedIndex"
 
 
@@ -96,6 +96,9 @@ class Step:
     access: Access
     scope: str
     reduction: str | None = None  # the op that combines the terms, in float32: "Add", "Max" or "Min"
+    # A reduction across rows may be split: `result` then holds this many partial results, one after the
+    # other, and `access` is that of the first. The renderer decides which rows go into which.
+    parts: int = 1
 
     @property
     def loads(self) -> Sequence[Load]:

@@ -7,6 +7,16 @@ from onward.ir import DType, Node
 
 
 @dataclass(frozen=True, kw_only=True)
+class GridLimits:
+    """For a backend whose kernel is one launch of many programs, which cannot wait for each other or fail."""
+
+    # Takes the number of terms and of results of a reduction across rows. Returns its number of parts.
+    count_parts: Callable[[int, int], int]
+    max_row: int  # the longest row of a nest that reduces both along its rows and across them
+    max_buffers: int  # in a kernel
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoopLimits:
     """What a backend's loops can compute, and how much may be fused. Costs are roughly in additions."""
 
@@ -28,3 +38,4 @@ class LoopLimits:
     max_nest_cost: int
     max_nests: int  # in a kernel
     small_size: int  # up to this many elements, calling a kernel costs about as much as its work
+    grid: GridLimits | None = None

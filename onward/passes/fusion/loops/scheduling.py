@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from onward.ir import Graph, Node, Value
 from onward.ir.ops.collectives import is_collective
+from onward.passes.fusion.loops.batching import Unit, batch_nests
 from onward.passes.fusion.loops.expressions import Step, cost_of
 from onward.passes.fusion.loops.kernels import Nest
 from onward.passes.fusion.loops.limits import LoopLimits
@@ -12,14 +13,14 @@ from onward.passes.fusion.loops.tracing import buffer_of
 
 _LOOK_BACK = 16  # a step that is moved to a much earlier nest would hold its memory for longer
 
-Unit = Nest | Node
-
 
 def schedule_steps(graph: Graph, work: Iterable[Step | Node], limits: LoopLimits) -> list[list[Nest] | Node]:
     """The kernels, each a list of nests, and the other nodes, in an order in which they can run."""
     order = _Order(graph, limits)
     for item in work:
         order.add(item)
+    if limits.grid:
+        return batch_nests(graph, {unit: order.follows[unit] for unit in order.units}, order.round, limits)
     kernels: list[list[Nest] | Node] = []
     for unit in order.units:
         last = kernels[-1] if kernels else None
@@ -51,6 +52,7 @@ class _Order:
         self.units: list[Unit] = []
         # The last collective that each unit depends on. Only units of the same round are merged.
         self.round: dict[Unit, int] = {}
+        self.follows: dict[Unit, set[Unit]] = defaultdict(set)  # the units that each must run after
         self._producers: dict[Value, Unit] = {}
         self._readers: dict[Value, set[Unit]] = defaultdict(set)
         self._awaited: set[Unit] = set()  # those that another unit must run after
@@ -72,6 +74,7 @@ class _Order:
             self.round[unit] = (
                 item.attrs["order"] if isinstance(item, Node) and is_collective(item) else round_
             )
+        self.follows[unit] |= before - {unit}
         self._awaited |= before - {unit}
         self._producers.update(dict.fromkeys(results, unit))
         for buffer in reads:
@@ -87,6 +90,8 @@ class _Order:
         for unit in self.units[: -_LOOK_BACK - 1 : -1]:
             if isinstance(unit, Nest) and self.round[unit] == round_:
                 related = not reads.isdisjoint(unit.steps) or not shared.isdisjoint(unit.reads)
+                if self._limits.grid and step.size <= self._limits.small_size:  # saves a launch
+                    related |= any(self._producers.get(x) in self.follows[unit] for x in reads)
                 can_meet = not held_back or unit not in self._awaited
                 if related and can_meet and self._has_room(unit, step) and (fitted := unit.fitted(step)):
                     unit.add(fitted)
@@ -99,4 +104,16 @@ class _Order:
 
     def _has_room(self, nest: Nest, step: Step) -> bool:
         cost = sum(cost_of(member.expression) for member in (step, *nest.steps.values()))
+        if self._limits.grid and step.reduction and not _suit_one_grid(nest, step, self._limits.grid.max_row):
+            return False
         return len(nest.steps) < self._limits.max_steps and cost <= self._limits.max_nest_cost
+
+
+def _suit_one_grid(nest: Nest, step: Step, max_row: int) -> bool:
+    """A program holds its totals across rows in registers, so all reductions must agree on what a row is."""
+    reductions = [member for member in (step, *nest.steps.values()) if member.reduction]
+    across = {member.access for member in reductions if member.across_rows}
+    if not across or all(member.across_rows for member in reductions):
+        return len(across) <= 1
+    lengths = {member.access.runs[-1].size for member in reductions}
+    return len(across) == len(lengths) == 1 and lengths.pop() <= max_row

@@ -7,6 +7,7 @@ loops reads it, it is broadcast or reduced, or several readers would each repeat
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
@@ -14,7 +15,7 @@ from onward.ir import DType, Graph, Node, Shape, TensorType, Value, placeholder
 from onward.ir.ops.reductions import is_regular, reduced_axes
 from onward.ir.schema import RESHAPES
 from onward.ir.types import FLOAT32
-from onward.passes.fusion.loops.access import Access, View, loop_shape, output_views
+from onward.passes.fusion.loops.access import Access, Run, View, loop_shape, output_views
 from onward.passes.fusion.loops.expressions import (
     Apply,
     Constant,
@@ -121,10 +122,25 @@ class _Tracer:
                 return
             if loop_shape(cuts_in(self._expression(x)) | stage.access.cuts) is None:
                 self._store(x)
-            self.work.append(Step(result, self._expression(x), x.size, stage.access, node.scope, op))
+            self.work += self._in_parts(
+                Step(result, self._expression(x), x.size, stage.access, node.scope, op)
+            )
             x = result
         if x is not y:  # all the reduced axes have size 1
             self._define(y, self._expression(x))
+
+    def _in_parts(self, step: Step) -> list[Step]:
+        """Splits a reduction across rows. The parts of each result form a row, so its readers can join in."""
+        size, grid = step.result.size, self._limits.grid
+        parts = grid.count_parts(step.size // size, size) if grid and step.across_rows else 1
+        if parts == 1:
+            return [step]
+        partials = placeholder(TensorType(FLOAT32, (parts, size)))
+        rows = Load(partials, Access.of([Run(size, 1), Run(parts, size)]))
+        return [
+            replace(step, result=partials, parts=parts),
+            replace(step, expression=rows, size=partials.size, access=Access.dense(size).repeated(parts)),
+        ]
 
     def _can_unroll(self, stage: Stage) -> bool:
         """Whether the stage reduces only the axis before the last, which is short."""
@@ -140,7 +156,7 @@ class _Tracer:
 
     def _define(self, y: Value, expression: Expression) -> None:
         self._pending[y] = expression
-        too_costly_to_repeat = len(self._readers[y]) > 1 and not self._is_cheap(expression, y.size)
+        too_costly_to_repeat = len(self._readers[y]) > 1 and not self._is_cheap(expression, y)
         if (
             y in self._must_store
             or too_costly_to_repeat
@@ -148,11 +164,16 @@ class _Tracer:
         ):
             self._store(y)
 
-    def _is_cheap(self, expression: Expression, size: int) -> bool:
+    def _is_cheap(self, expression: Expression, y: Value) -> bool:
         """Whether recomputing it reads no more memory than loading a stored copy would."""
-        large = {load for load in loads_in(expression) if 2 * load.access.footprint > size}
+        large = {load for load in loads_in(expression) if 2 * load.access.footprint > y.size}
         in_order = all(not load.access.runs or load.access.runs[-1].stride == 1 for load in large)
-        return cost_of(expression) <= self._limits.max_recomputed_cost and len(large) <= 1 and in_order
+        reads_little = len(large) <= 1
+        if (
+            self._limits.grid
+        ):  # two 16-bit operands are as good as one float32, and a mask is not worth storing
+            reads_little = sum(load.dtype.itemsize for load in large) <= max(y.dtype.itemsize, 2)
+        return cost_of(expression) <= self._limits.max_recomputed_cost and reads_little and in_order
 
     def _store(self, value: Value) -> None:
         buffer = buffer_of(value)

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 
-from onward.backends.cpu.lowerings.registry import lowering
-from onward.backends.cpu.machine import Machine
 from onward.ir import Node, Value, op
 from onward.ir.ops.normalization import LAYER_NORM, LAYER_NORM_GRADIENT, statistics_dtype
 from onward.ir.types import FLOAT32
+from onward.passes.lowering import Lowerings
+
+# A backend that fuses loops adds these to its own.
+lowering = Lowerings()
 
 
 @lowering(LAYER_NORM)
 def _layer_norm(
-    machine: Machine, node: Node, rows: Value, scale: Value | None = None, bias: Value | None = None
+    _: object, node: Node, rows: Value, scale: Value | None = None, bias: Value | None = None
 ) -> Sequence[Value] | None:
     if statistics_dtype(rows) != FLOAT32 or not rows.size:
         return None
@@ -27,7 +29,7 @@ def _layer_norm(
 
 @lowering(LAYER_NORM_GRADIENT)
 def _layer_norm_gradient(
-    machine: Machine, node: Node, g: Value, x: Value, mean: Value, inverse: Value, scale: Value | None = None
+    _: object, node: Node, g: Value, x: Value, mean: Value, inverse: Value, scale: Value | None = None
 ) -> Sequence[Value] | None:
     if mean.dtype != FLOAT32 or not x.size:
         return None

@@ -1,0 +1,95 @@
+"""Horizontal fusion: gathers independent nests into one launch, as a GPU needs for its many small tensors."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence, Set
+
+from onward.ir import Graph, Node, Value
+from onward.ir.ops.collectives import is_collective
+from onward.passes.fusion.loops.kernels import Nest
+from onward.passes.fusion.loops.limits import GridLimits, LoopLimits
+from onward.passes.fusion.loops.tracing import buffer_of
+
+Unit = Nest | Node
+
+
+def batch_nests(
+    graph: Graph, follows: Mapping[Unit, Set[Unit]], rounds: Mapping[Unit, int], limits: LoopLimits
+) -> list[list[Nest] | Node]:
+    """`follows` lists the units in a valid order, each with those that it must run after.
+
+    What can wait, such as an optimizer's updates, moves to the end. What needs only the graph's inputs, such
+    as the casts of weights, moves to the start. Neighbours then share a kernel if they are independent.
+    """
+    assert limits.grid is not None
+    late = _late_levels(graph, follows, limits.small_size)
+    early = _early_levels({u: before for u, before in follows.items() if u not in late}, limits.small_size)
+
+    def position(unit: Unit) -> tuple[int, ...]:
+        # Nests of one size are likely to be equal, and then share their code.
+        kind = (unit.size, len(unit.steps)) if isinstance(unit, Nest) else ()
+        if unit in late:
+            return 2, rounds[unit], -late[unit], *kind
+        return (0, early[unit], *kind) if unit in early else (1,)
+
+    kernels: list[list[Nest] | Node] = []
+    for unit in sorted(follows, key=position):
+        last = kernels[-1] if kernels else None
+        if (
+            isinstance(unit, Nest)
+            and isinstance(last, list)
+            and rounds[last[0]] == rounds[unit]
+            and follows[unit].isdisjoint(last)
+            and _fit_one_launch([*last, unit], limits.max_nests, limits.grid)
+        ):
+            last.append(unit)
+        else:
+            kernels.append([unit] if isinstance(unit, Nest) else unit)
+    return kernels
+
+
+def _fit_one_launch(nests: Sequence[Nest], max_nests: int, grid: GridLimits) -> bool:
+    buffers = set[Value]().union(*(nest.reads | nest.steps.keys() for nest in nests))
+    return len(nests) <= max_nests and len(buffers) <= grid.max_buffers
+
+
+def _late_levels(graph: Graph, follows: Mapping[Unit, Set[Unit]], small_size: int) -> dict[Unit, int]:
+    """The units that can run at the end, each with the longest chain of units that must follow it.
+
+    Waiting keeps a unit's operands alive, so they must be small, or no larger than the state that it writes.
+    """
+    new_state = set(map(buffer_of, graph.updates.values()))
+    alive = set(graph.inputs.values())
+    followers: dict[Unit, list[Unit]] = defaultdict(list)
+    levels: dict[Unit, int] = {}
+    for unit, before in reversed(list(follows.items())):
+        if all(follower in levels for follower in followers[unit]):
+            written = [y.size for y in _results(unit) if y in new_state or y in alive]
+            is_nest = isinstance(unit, Nest)
+            largest = max([small_size, *written]) if is_nest else 1
+            if all(x.size <= largest or x.static or (is_nest and x in alive) for x in _reads(unit)) and (
+                isinstance(unit, Nest) or not is_collective(unit)
+            ):
+                levels[unit] = 1 + max((levels[follower] for follower in followers[unit]), default=0)
+                alive.update(_reads(unit))
+        for earlier in before:
+            followers[earlier].append(unit)
+    return levels
+
+
+def _early_levels(follows: Mapping[Unit, Set[Unit]], small_size: int) -> dict[Unit, int]:
+    """The nests that can run at the start, without making results that are larger than their operands."""
+    levels: dict[Unit, int] = {}
+    for unit, before in follows.items():
+        if isinstance(unit, Nest) and all(earlier in levels for earlier in before):
+            read = sum(x.nbytes for x in _reads(unit))
+            if all(y.size <= small_size or y.nbytes <= read for y in unit.steps):
+                levels[unit] = 1 + max((levels[earlier] for earlier in before), default=0)
+    return levels
+
+
+def _reads(unit: Unit) -> Iterable[Value]:
+    return unit.reads - unit.steps.keys() if isinstance(unit, Nest) else map(buffer_of, unit.operands)
+
+
+def _results(unit: Unit) -> Iterable[Value]:
+    return unit.steps if isinstance(unit, Nest) else unit.outputs
