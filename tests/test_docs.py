@@ -1,4 +1,4 @@
-"""Runs the code in README.md and docs/, page by page in an empty folder, on small stand-ins.
+"""Runs the code in the top-level pages and docs/, page by page in an empty folder, on small stand-ins.
 
 A `python` block is run, after the earlier ones of its page; a `py` block is only compiled. An `onward` line
 of an `sh` block is run, or only parsed if it needs a GPU, several ranks, a compiler or a large model.
@@ -21,7 +21,7 @@ from onward.training.plan import Plan
 from tests.docs import stand_ins
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = typer.main.get_command(app).commands
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 NOT_RUN = re.compile(
