@@ -1,15 +1,16 @@
 """Random changes to training images, drawn from (seed, epoch, sample) alone."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from onward.ir import Array
+
 
 def epoch_entropy(seed: int, epoch: int) -> np.random.SeedSequence:
-    """The root of all of one epoch's randomness. A seed may be negative."""
+    """The seed sequence for all random choices of one epoch. `seed` may be negative."""
     return np.random.SeedSequence(int(seed) % 2**64, spawn_key=(int(epoch),))
 
 
@@ -28,7 +29,7 @@ class CropAndFlip:
 
     padding: int = 4
 
-    def __call__(self, images: NDArray[Any], bits: NDArray[np.uint64]) -> NDArray[Any]:
+    def __call__(self, images: Array, bits: NDArray[np.uint64]) -> Array:
         rows, channels, height, width = images.shape
         pad, offsets = self.padding, 2 * self.padding + 1
         mirrored = (bits & np.uint64(1)).astype(bool)
@@ -37,6 +38,6 @@ class CropAndFlip:
         padded = np.zeros((rows, channels, height + 2 * pad, width + 2 * pad), images.dtype)
         padded[:, :, pad : pad + height, pad : pad + width] = images
         windows = sliding_window_view(padded, (rows, channels, height, width))[0, 0]
-        crops: NDArray[Any] = windows[top, left, np.arange(rows)]
+        crops: Array = windows[top, left, np.arange(rows)]
         crops[mirrored] = crops[mirrored, :, :, ::-1]
         return crops

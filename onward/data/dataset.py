@@ -23,7 +23,7 @@ _STATISTICS_ELEMENTS = 1 << 22
 
 @dataclass(frozen=True)
 class DataInfo:
-    """What sizes a model, and what prepares new data for it later.
+    """Describes the data, so that a model can be sized for it and new data prepared in the same way.
 
     ``shape`` is that of one row of the first input. ``classes`` is None for regression. ``mean`` and ``std``
     are per channel, for images as batches hold them. ``table`` says how columns become inputs.
@@ -77,9 +77,8 @@ class DataInfo:
                 bool(fields.get("multi_label")),
                 Split.from_fields(fields["split"]) if fields.get("split") else None,
             )
-            if not 0 < math.prod(info.shape) <= MAX_ROW_BYTES or (
-                info.kind == "image" and not _is_image(info.shape)
-            ):
+            fits_kind = info.kind != "image" or (len(info.shape) == 3 and min(info.shape) > 0)
+            if not (fits_kind and 0 < math.prod(info.shape) <= MAX_ROW_BYTES):
                 raise ValueError(f"the shape {list(info.shape)}")
             return info
         except (KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
@@ -99,10 +98,6 @@ class Dataset:
     files: tuple[str, ...] | None = None
 
 
-def _is_image(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 3 and min(shape) > 0
-
-
 def describe_text(
     encoder: Encoder, classes: int | None = None, names: tuple[str, ...] | None = None
 ) -> DataInfo:
@@ -112,7 +107,7 @@ def describe_text(
 
 
 def describe_images(train: Samples, classes: int | None, names: tuple[str, ...] | None = None) -> DataInfo:
-    """Takes the channel statistics from a fixed draw of rows, so a large set costs no more than a small."""
+    """Takes the channel statistics from a fixed sample of rows, so that the cost is bounded."""
     first = next(iter(train.take([0]).inputs.values()))
     count = min(len(train), max(64, _STATISTICS_ELEMENTS // first.size))
     rows = np.random.default_rng(0).choice(len(train), count, replace=False)

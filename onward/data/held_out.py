@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from onward.data.samples import Array, Batch, Samples
+from onward.data.samples import Batch, Samples
+from onward.ir import Array
 
 _PROBES = 64
 _BATCH_BYTES = 1 << 23
@@ -19,9 +20,9 @@ class Split:
     """Fingerprints of the rows as the reader prepared them, so the file's name and format do not matter."""
 
     rows: int
-    # For a copy in the same order, whose numbers may be rounded or whose images compressed anew:
+    # For a copy in the same order, whose numbers may be rounded or whose images may be recompressed:
     held: str  # a bit for each row, in base64
-    probes: tuple[tuple[float, ...], ...]  # of evenly spaced rows
+    probes: tuple[tuple[float, ...], ...]  # summaries of evenly spaced rows
     # For an exact copy in any order:
     held_by_hash: str  # the same bits, in the order of the rows' hashes
     digest: int
@@ -45,17 +46,14 @@ class Split:
     def from_fields(cls, fields: Mapping[str, Any]) -> "Split":
         rows, probes = int(fields["rows"]), tuple((float(x), float(y)) for x, y in fields["probes"])
         bits = [_unpacked(fields[key]) for key in ("held", "held_by_hash")]
-        if (
-            rows < 2
-            or len(probes) != min(rows, _PROBES)
-            or any(len(b) < rows or not b[:rows].any() for b in bits)
-        ):
+        whole = all(len(each) >= rows and each[:rows].any() for each in bits)
+        if rows < 2 or len(probes) != min(rows, _PROBES) or not whole:
             raise ValueError("the held-out rows")
         trained = tuple(int(np.uint32(number)) for number in fields["trained"])
         return cls(rows, fields["held"], probes, fields["held_by_hash"], int(fields["digest"]), trained)
 
     def unseen(self, samples: Samples) -> Array | None:
-        """Which rows were not trained on, if these begin with the rows that were split."""
+        """Marks the rows that were not trained on, or returns None if `samples` start with other data."""
         if len(samples) < self.rows:
             return None
         known, unseen = samples.head(self.rows), np.ones(len(samples), bool)
@@ -68,7 +66,7 @@ class Split:
         return unseen
 
     def overlaps(self, samples: Samples) -> bool:
-        """Whether these hold over half of the training rows."""
+        """Whether `samples` hold over half of the training rows."""
         return bool(2 * np.isin(self.trained, _hashes(samples)).sum() > len(self.trained))
 
     def _in_order(self, samples: Samples) -> bool:
@@ -82,16 +80,16 @@ def _probes(samples: Samples) -> Array:
     """For some rows, a weighted mean of the inputs and one of the target."""
     rows = np.linspace(0, len(samples) - 1, min(len(samples), _PROBES)).astype(np.int64)
     batch = samples.take(rows)
-    parts = (_side_by_side(arrays).astype(np.float64) for arrays in (_inputs(batch), [_target(batch)]))
+    parts = (_as_matrix(arrays).astype(np.float64) for arrays in (_inputs(batch), [_target(batch)]))
     return np.stack([part @ np.linspace(1, 2, part.shape[1]) / part.shape[1] for part in parts], axis=1)
 
 
 def _hashes(samples: Samples) -> Array:
-    step = 1 + _BATCH_BYTES // _side_by_side(_inputs(samples.take([0]))).nbytes
+    step = 1 + _BATCH_BYTES // _as_matrix(_inputs(samples.take([0]))).nbytes
     taken = (
         samples.take(range(len(samples))[start : start + step]) for start in range(0, len(samples), step)
     )
-    rows = (row for batch in taken for row in _side_by_side([*_inputs(batch), _target(batch)]))
+    rows = (row for batch in taken for row in _as_matrix([*_inputs(batch), _target(batch)]))
     return np.fromiter(map(zlib.crc32, rows), np.uint32, len(samples))
 
 
@@ -103,8 +101,8 @@ def _target(batch: Batch) -> Array:
     return np.zeros(len(batch)) if batch.target is None else batch.target
 
 
-def _side_by_side(arrays: Iterable[Array]) -> Array:
-    """As rows of finite float32 numbers."""
+def _as_matrix(arrays: Iterable[Array]) -> Array:
+    """Concatenates the arrays into rows of finite float32 numbers. Text is replaced by its hash."""
     text_hash = np.vectorize(lambda text: zlib.crc32(text.encode()) / 2**32, otypes=[float])
     flat = [(text_hash(a) if a.dtype.kind == "U" else a).reshape(len(a), -1) for a in arrays]
     joined = np.ascontiguousarray(np.concatenate(flat, axis=1, dtype=np.float32))

@@ -1,4 +1,4 @@
-"""Classes under the user's own names."""
+"""Maps labels, however they are spelled, to class indices and names."""
 
 import re
 import unicodedata
@@ -13,8 +13,8 @@ from onward.data.readers.arrays import MAX_CLASSES
 from onward.data.readers.files import listed, warn
 from onward.data.readers.limits import MAX_NAMED_CLASSES
 from onward.data.request import Request
-from onward.data.samples import Array
 from onward.errors import DataError
+from onward.ir import Array
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,15}(\.[0-9]*|,00?)?([eE][+-]?[0-9]{1,2})?")
 # A whole number as programs save a float: 1.0, 1,00 or 1.0e+01, but not a code such as 01 or 1E5.
@@ -23,7 +23,7 @@ _NO_LABEL = ("", "nan", "n/a", "#n/a")
 
 
 def key_of(spelling: str) -> str:
-    """Equal for the ways in which people write one value.
+    """Normalises a label, so that the ways in which people write one value are equal.
 
     "A" and "a" differ, as in a set of letters. So do "1.1" and "1.10", and "1" and "01", as codes.
     """
@@ -35,7 +35,7 @@ def key_of(spelling: str) -> str:
 
 
 def value_key(key: str) -> str:
-    """Equal also for codes that are the same number."""
+    """Normalises a key further, so that codes such as "01" and "1" are equal too."""
     return repr(float(key.replace(",", ".")) + 0).removesuffix(".0") if _NUMBER.fullmatch(key) else key
 
 
@@ -45,7 +45,7 @@ def whole_number(key: str) -> int | None:
 
 
 class Spellings:
-    """Finds a value among names. A spreadsheet saves "01" as "1", so one name of that number will do."""
+    """Looks up a text among names. A spreadsheet saves "01" as "1", so a unique equal number matches too."""
 
     def __init__(self, names: Sequence[str]) -> None:
         places = list(enumerate(names))[::-1]
@@ -71,7 +71,7 @@ class Spellings:
 
 
 def distinct_names(counts: Mapping[str, int], *, by_value: bool) -> dict[str, list[str]]:
-    """Each value's spellings by its key, the commonest first."""
+    """Groups the spellings by their key, with the commonest first in each group."""
     tidy: Counter[str] = Counter()
     for spelling, count in counts.items():
         tidy[unicodedata.normalize("NFC", spelling).strip()] += count
@@ -84,7 +84,7 @@ def distinct_names(counts: Mapping[str, int], *, by_value: bool) -> dict[str, li
 
 @dataclass(frozen=True)
 class Classes:
-    """Without names, the labels are class numbers below `limit`."""
+    """The classes of a target. If `names` is None, the labels are class indices below `limit`."""
 
     names: tuple[str, ...] | None
     count: int
@@ -93,7 +93,7 @@ class Classes:
 
     @classmethod
     def of(cls, counts: Mapping[str, int], request: Request) -> "Classes":
-        """The model's classes if it has any, and else those that `counts` spells."""
+        """The model's classes if it has any, and otherwise those of the labels in `counts`."""
         fixed, ignored = request.classes, request.ignored
         if names := request.class_names:
             return cls(names, max(2, len(names)), len(names), ignored)
@@ -120,7 +120,7 @@ class Classes:
         return cls(names, max(2, len(names)), len(names), ignored)
 
     def number(self, spelling: str, place: str) -> int:
-        """`place` opens the error message."""
+        """Returns the class index of a label. `place` says where the label is, for errors."""
         found = self._spellings.find(spelling)
         if found is not None:
             return found
@@ -138,7 +138,7 @@ class Classes:
 
     @cached_property
     def numeric(self) -> bool:
-        """Whether a number is a class's name, and not its place."""
+        """Whether a number is a class's name, and not its index."""
         return bool(self.names) and any(whole_number(key_of(name)) is not None for name in self.names or ())
 
     @cached_property
@@ -147,7 +147,7 @@ class Classes:
 
 
 def _are_class_numbers(keys: Collection[str], request: Request) -> bool:
-    """Whether the labels are the places of the classes, and not their names."""
+    """Whether the labels are the indices of the classes, and not their names."""
     if not request.classes:
         return set(keys) == set(map(str, range(len(keys))))
     numbers = set(map(whole_number, keys))
@@ -156,7 +156,7 @@ def _are_class_numbers(keys: Collection[str], request: Request) -> bool:
 
 
 def _ordered_names(groups: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
-    """Numbers by their value, and words as `sorted` has them, like scikit-learn and torchvision."""
+    """Sorts numbers by value and words by code point, as scikit-learn and torchvision do."""
     if not all(_NUMBER.fullmatch(key) for key in groups):
         return tuple(sorted(group[0] for group in groups.values()))
     keys = sorted(groups, key=lambda key: (float(value_key(key)), key))
@@ -165,7 +165,7 @@ def _ordered_names(groups: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
 
 
 def as_target(labels: Array, classes: Classes, request: Request) -> tuple[Array, int | None]:
-    """Class numbers as the loss takes them, and how many classes that leaves."""
+    """Returns the target and the number of classes, which is None if the loss takes values."""
     if request.targets != "values":
         return labels, classes.count
     if classes.count > 2:
@@ -177,7 +177,7 @@ def as_target(labels: Array, classes: Classes, request: Request) -> tuple[Array,
 
 
 def look_like_classes(numbers: Collection[float], rows: int) -> bool:
-    """Whole numbers that repeat, and are few or count up without a gap."""
+    """Whether these are whole numbers that repeat, and are either few or consecutive."""
     if not numbers or any(number != int(number) for number in numbers):
         return False
     counting = min(numbers) in (0, 1) and max(numbers) - min(numbers) + 1 == len(numbers)

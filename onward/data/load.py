@@ -1,4 +1,4 @@
-"""Turns what the user named into a data set."""
+"""Chooses the reader for a built-in name, a file or a folder, and loads the data set."""
 
 import os
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _FORMS: dict[str, Form] = {
     **dict.fromkeys((".csv", ".tsv", ".tab", *JSON_SUFFIXES, *PARQUET_SUFFIXES), "table"),
     **dict.fromkeys(IMAGE_SUFFIXES, "images"),
 }
-_WAYS_OUT = {
+_ADVICE = {
     **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "Save the sheet as CSV."),
     **dict.fromkeys((".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z"), "Unpack it first."),
     **dict.fromkeys((".pkl", ".pickle", ".pt", ".pth"), "Pickles are not read; save it with numpy.savez."),
@@ -31,7 +31,7 @@ _WAYS_OUT = {
 
 
 class _DefaultTrue(int):
-    """Equals True, but can be told from a True that the caller gave."""
+    """Equals True, but is not the object `True`, so that an explicit `augment=True` can be detected."""
 
     def __repr__(self) -> str:
         return "True"
@@ -96,7 +96,7 @@ def load_dataset(
         encoding=encoding,
     )
     data, form = read(source, request), form_of(source)
-    # The commands use these three elsewhere too: in the loss, and to resize batches.
+    # `warn_unused` skips these three, since the commands also use them in the loss and to resize batches.
     guesses_labels = labelled and form != "built-in"
     unused = {
         "targets": targets and not guesses_labels,
@@ -119,7 +119,7 @@ def form_of(source: str | Path) -> Form | None:
 
 
 def name_of(source: str | Path) -> str:
-    """The name that the labelled data will have, without reading it."""
+    """Returns the name that the data set will have, without reading it."""
     if (form := form_of(source)) == "built-in":
         return _builtin_name(str(source))
     path = Path(os.path.expanduser(source))  # noqa: PTH111
@@ -139,7 +139,7 @@ def read(source: str | Path, request: Request) -> Dataset:
     elif like and "text" in (like.kind, data.info.kind) and like.kind != data.info.kind:
         raise DataError(f"The model was trained on {like.kind} data, and {source} is {data.info.kind} data.")
     warn_unused(source, form, data, request)
-    # A split that was copied from `like` would not hold for a run on these rows.
+    # A split that was copied from `like` describes other rows.
     info = replace(data.info, split=None)
     return replace(
         data, train=data.train.with_info(info), val=data.val and data.val.with_info(info), info=info
@@ -147,7 +147,7 @@ def read(source: str | Path, request: Request) -> Dataset:
 
 
 def _read_form(source: str | Path, form: Form, request: Request) -> Dataset:
-    # Arrow and Pillow are slow to import, so only the data that needs them does.
+    # Arrow and Pillow are slow to import, so they are imported only when the data needs them.
     path = Path(os.path.expanduser(source))  # noqa: PTH111
     if form == "table":
         from onward.data.readers.tables import load_table
@@ -178,11 +178,11 @@ def _require_same_form(source: str | Path, form: Form, like: DataInfo | None) ->
 def _unknown(source: str) -> DataError:
     close = get_close_matches(_letters(source), DATASETS, n=1)
     hint = f" Did you mean {close[0]}?" if close else ""
-    way_out = _WAYS_OUT.get(Path(source).suffix.lower())
-    way_out = way_out or "To read a built-in set from a folder, give its name and --data-dir."
+    advice = _ADVICE.get(Path(source).suffix.lower())
+    advice = advice or "To read a built-in set from a folder, give its name and --data-dir."
     return DataError(
         f"{source!r} is neither a built-in data set ({', '.join(DATASETS)}), nor a folder of images, nor a "
-        f".csv, .tsv, .jsonl, .parquet, .npz or .npy file.{hint} {way_out}"
+        f".csv, .tsv, .jsonl, .parquet, .npz or .npy file.{hint} {advice}"
     )
 
 

@@ -1,13 +1,21 @@
-"""The order of an epoch, and each rank's share of it."""
+"""Makes the batches of an epoch: their order, each rank's shard, and prefetching."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 
 from onward.data.augment import epoch_entropy
-from onward.data.prefetch import overlapped
 from onward.data.samples import Batch, Samples
 from onward.errors import DataError
+
+_Item = TypeVar("_Item")
+
+# Passing a batch between threads costs more than it saves if the batch loads faster than this.
+SLOW_SECONDS = 0.002
+_SLOW_IN_A_ROW = 3
 
 
 def batches(
@@ -40,12 +48,33 @@ def batches(
     shares = (order[first : first + stride] for first in range(start, rows, stride))
     mine = slice(rank * batch_size, (rank + 1) * batch_size)
     drawn = seed if shuffle else None
-    return overlapped(samples.take(share[mine], seed=drawn, epoch=epoch) for share in shares)
+    return _prefetched(samples.take(share[mine], seed=drawn, epoch=epoch) for share in shares)
 
 
 def count_batches(rows: int, batch_size: int, world_size: int = 1) -> int:
     """How many batches each rank gets from ``rows`` samples."""
     return -(-rows // _global_batch_size(batch_size, world_size))
+
+
+def shuffled(items: Sequence[_Item]) -> list[_Item]:
+    """Shuffles the same way every time, so that the first rows of data sorted by class hold every class."""
+    return [items[index] for index in np.random.RandomState(0).permutation(len(items))]
+
+
+def _prefetched(items: Iterator[Batch]) -> Iterator[Batch]:
+    """Yields the same batches. Once they prove slow to load, a thread loads one ahead."""
+    slow = 0
+    while slow < _SLOW_IN_A_ROW:
+        start = time.perf_counter()
+        if (item := next(items, None)) is None:
+            return
+        slow = slow + 1 if time.perf_counter() - start >= SLOW_SECONDS else 0
+        yield item
+    with ThreadPoolExecutor(1, "onward-loader") as loader:
+        coming = loader.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = loader.submit(next, items, None)
+            yield item
 
 
 def _global_batch_size(batch_size: int, world_size: int) -> int:

@@ -16,14 +16,14 @@ Form = Literal["built-in", "arrays", "table", "images"]
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
-    """What is known of the model before the data is read."""
+    """What the model requires of its data, as far as that is known before the data is read."""
 
-    trained: bool = False  # so it expects numbers as they are, unless it has stored something else
-    any_order: bool = False  # it gives the order of the columns no meaning
-    text: bool | None = None
+    trained: bool = False  # A trained model gets unscaled numbers, unless it has stored a scaling.
+    any_order: bool = False  # The order of the columns means nothing to it.
+    text: bool | None = None  # whether it takes text, if that is known
     inputs: Mapping[str, str] = field(default_factory=dict)  # the type of each input that could be a column
     spellings: tuple[str, ...] = ()  # the strings that it compares its inputs with
-    fills_gaps: bool = False
+    fills_gaps: bool = False  # It imputes missing numbers itself.
     class_names: tuple[str, ...] | None = None
     outputs: int | None = None  # of one row
     image_size: tuple[int, int] | None = None
@@ -35,7 +35,7 @@ class Request:
     """The arguments of `load_dataset`, and a few that only the commands set."""
 
     data_dir: Path | None = None
-    augment: bool | None = None  # where the data set has a usual augmentation, unless False
+    augment: bool | None = None  # None means the data set's default.
     vocabulary: Vocabulary | None = None
     labelled: bool = True
     like: DataInfo | None = None
@@ -53,8 +53,8 @@ class Request:
     image_size: int | None = None
     encoding: str | None = None
     limit: int | None = None  # a reader may stop after so many rows of a split
-    own_loss: bool = False  # so the model's outputs need not be classes
-    # For a run that began before codes stayed apart, and dates and multi-label targets were known:
+    own_loss: bool = False  # With the user's own loss, the model's outputs need not be classes.
+    # To resume an old run: merge codes such as 1 and 01, and detect neither dates nor multi-label targets.
     old_guesses: bool = False
     shifted: bool = False  # --mean is subtracted later, from the first input
     model: Needs = field(default_factory=Needs)
@@ -65,7 +65,7 @@ class Request:
 
     @property
     def classes(self) -> int | None:
-        """How many the model has, if that is settled."""
+        """The number of classes, if the model fixes it."""
         outputs = 0 if self.own_loss else self.model.outputs or 0
         return outputs if outputs > 1 else self.like.classes if self.like else None
 
@@ -75,12 +75,12 @@ class Request:
 
     @property
     def takes_values(self) -> bool:
-        """Whether one-hot rows stay as they are. Those of a multi-label model may be so by chance."""
+        """Whether one-hot targets stay as they are. Multi-label targets can be one-hot by chance."""
         return self.targets == "values" or bool(not self.targets and self.like and self.like.multi_label)
 
     @cached_property
     def encoder(self) -> Encoder | None:
-        """What turns text into ids, unless that is left to a vocabulary of the data's own."""
+        """The given or stored text encoder. If it is None, a vocabulary is built from the data."""
         stored = self.vocabulary or (self.like and (self.like.tokenizer or self.like.vocabulary))
         length = self.max_length or self.model.tokens or (stored.length if stored else DEFAULT_LENGTH)
         if self.tokenizer is not None:

@@ -3,18 +3,18 @@
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from onward.data.augment import sample_bits
 from onward.errors import DataError
+from onward.ir import Array
 
 if TYPE_CHECKING:
     from onward.data.dataset import DataInfo
 
-Array = NDArray[Any]
 Augmentation = Callable[[Array, NDArray[np.uint64]], Array]
 Conversion = Callable[[dict[str, Array]], dict[str, Array]]
 
@@ -35,7 +35,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class LazyRows:
-    """Rows that are made when a batch needs them, from what has been checked already."""
+    """Rows that are computed when a batch needs them. Their source must be validated beforehand."""
 
     length: int
     read: Callable[[NDArray[np.int64]], Array]
@@ -74,14 +74,14 @@ class Samples:
         self._inputs = {
             name: rows
             if isinstance(rows, LazyRows)
-            else checked_rows(rows, f"Input {name!r}", text=raw, gaps=raw)
+            else checked_rows(rows, f"Input {name!r}", text=raw, nan=raw)
             for name, rows in named.items()
         }
-        self._kept: NDArray[np.int64] | None = None  # of a subset, which thus copies no input
+        self._kept: NDArray[np.int64] | None = None  # A subset holds row indices, and copies no input.
         self._pixels = frozenset(pixels)
         self._augmentation = augmentation
         self._conversions: tuple[Conversion, ...] = ()
-        self.read_as: DataInfo | None = None  # while the rows are as a reader gave them
+        self.read_as: DataInfo | None = None  # Set by `load_dataset`, and cleared by `map_inputs`.
         self._target = None if target is None else checked_rows(target, "The target", text=raw)
 
         lengths = {repr(name): len(rows) for name, rows in self._inputs.items()}
@@ -89,12 +89,14 @@ class Samples:
             lengths["the target"] = len(self._target)
             if self._target.dtype.kind in "iu":
                 self._target = self._target.astype(np.int64, copy=False)
-        if len(set(lengths.values())) > 1:
-            counts = ", ".join(f"{name} has {rows} rows" for name, rows in lengths.items())
-            raise DataError(f"The arrays differ in length: {counts}. Give each one row per sample.")
+        check_lengths(lengths)
 
     def __len__(self) -> int:
         return len(next(iter(self._inputs.values())) if self._kept is None else self._kept)
+
+    @property
+    def is_augmented(self) -> bool:
+        return self._augmentation is not None
 
     @property
     def input_names(self) -> list[str]:
@@ -125,30 +127,34 @@ class Samples:
         return self.subset(slice(n))
 
     def subset(self, rows: slice | Array) -> "Samples":
-        subset = copy.copy(self)
-        subset._kept = (np.arange(len(self)) if self._kept is None else self._kept)[rows]
-        subset._target = None if self._target is None else self._target[rows]
-        return subset
+        kept = (np.arange(len(self)) if self._kept is None else self._kept)[rows]
+        return self._copy(_kept=kept, _target=None if self._target is None else self._target[rows])
 
     def with_target(self, target: Array) -> "Samples":
-        relabelled = copy.copy(self)
-        relabelled._target = target
-        return relabelled
+        return self._copy(_target=target)
 
     def with_info(self, read_as: "DataInfo | None") -> "Samples":
-        marked = copy.copy(self)
-        marked.read_as = read_as
-        return marked
+        return self._copy(read_as=read_as)
 
     def map_inputs(self, convert: Conversion) -> "Samples":
         """The same rows, with the inputs of each batch passed through ``convert`` last."""
-        converted = self.with_info(None)
-        converted._conversions = (*self._conversions, convert)
-        return converted
+        return self._copy(read_as=None, _conversions=(*self._conversions, convert))
+
+    def _copy(self, **changes: object) -> "Samples":
+        """A shallow copy with some attributes changed. The rows are not validated again."""
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
 
 
-def checked_rows(rows: ArrayLike, what: str, *, text: bool = False, gaps: bool = False) -> Array:
-    """``rows`` as an array of finite numbers that is not empty. ``what`` opens the error message."""
+def check_lengths(lengths: Mapping[str, int]) -> None:
+    if len(set(lengths.values())) > 1:
+        counts = ", ".join(f"{name} has {rows} rows" for name, rows in lengths.items())
+        raise DataError(f"The arrays differ in length: {counts}. Give each one row per sample.")
+
+
+def checked_rows(rows: ArrayLike, what: str, *, text: bool = False, nan: bool = False) -> Array:
+    """Returns ``rows`` as a non-empty array of finite numbers. ``what`` names it in errors."""
     try:
         array = np.asarray(rows)
     except ValueError as error:
@@ -163,13 +169,13 @@ def checked_rows(rows: ArrayLike, what: str, *, text: bool = False, gaps: bool =
         raise DataError(f"{what} is a single number. Give an array with one row per sample.")
     if array.size == 0:
         raise DataError(f"{what} is empty (shape {list(array.shape)}). Give at least one sample.")
-    if array.dtype.kind not in "biu" and not gaps:
+    if array.dtype.kind not in "biu" and not nan:
         _refuse_non_finite(array, what)
     return array
 
 
 def pieces(array: Array) -> Iterator[tuple[int, Array]]:
-    """Runs of rows, each with the number of its first, so that a mapped array is never held whole."""
+    """Yields slices of rows with their offsets, so that a mapped array is never in memory whole."""
     step = max(1, _SCAN_ELEMENTS // array[:1].size)
     return ((start, array[start : start + step]) for start in range(0, len(array), step))
 

@@ -13,7 +13,7 @@ Gaps = Literal["refuse", "fill", "keep"]
 class Column:
     """A number becomes (value - mean) / std, and a category one-hot. A string goes to the model as it is.
 
-    ``input`` is the model's input that takes this column alone. Columns without one lie side by side in "x".
+    ``input`` is the model's input that takes this column alone. Other columns are concatenated into "x".
     """
 
     name: str

@@ -1,5 +1,6 @@
 """Raw text: reading it, and turning it into token ids."""
 
+import codecs
 import io
 import re
 import unicodedata
@@ -8,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,9 +23,13 @@ USUAL_LENGTH, _SHORTEST_LENGTH = 200, 16
 _SCAN_BYTES = 1 << 16
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding with --encoding."
+# Bytes that may end inside a UTF-8 character, or between two UTF-16 surrogates.
 _CUT_CHARACTER = re.compile(rb"(?s)([\x80-\xff]|[\xd8-\xdb].)\Z")
+# Invalid bytes decode to NUL, which no text holds, so that an error can name their line.
+_INVALID_AS_NUL = "onward.invalid_as_nul"
+codecs.register_error(_INVALID_AS_NUL, lambda error: ("\0", cast(UnicodeDecodeError, error).end))
 
-# Saved vocabularies depend on these two. A score such as 7/10, and a word such as "isn't", stay whole.
+# Stored vocabularies depend on these patterns. A score such as 7/10, and a word such as "isn't", stay whole.
 _TOKEN = re.compile(r"\w+(?:'\w+|/10\b)*|[!?]")
 _LINE_BREAK_TAG = re.compile(r"<br\s*/?>")
 
@@ -80,14 +85,14 @@ class Vocabulary:
         if isinstance(texts, str):
             texts = [texts]
         ids = np.full((len(texts), self.length), PADDING, np.int64)
-        # People state their view at the start and, above all, at the end.
+        # Reviews state their verdict at the start and, more often, at the end.
         opening = self.length // 4
         id_of = self._ids.get
         for row, text in zip(ids, texts, strict=True):
             tokens = tokenize(text)
             if len(tokens) > self.length:
                 del tokens[opening : opening + len(tokens) - self.length]
-            # A row of nothing but padding would leave a model that masks it with nothing to pool.
+            # A model masks the padding, so a row of only padding would leave it nothing to pool.
             found = [id_of(token, UNKNOWN) for token in tokens] or [UNKNOWN]
             row[: len(found)] = found
         return ids
@@ -115,9 +120,11 @@ def split_lines(text: str, origin: str) -> list[str]:
 
 
 def decode_text(content: bytes, origin: str, encoding: str | None = None) -> str:
-    """Decodes bytes that are in memory. `origin` names them in messages."""
-    with errors_about(origin):
-        return "".join(_decoding(io.BytesIO(content), encoding or _detect(content, origin), len(content)))
+    """Decodes bytes that are in memory, and keeps their line endings. `origin` names them in messages."""
+    if not encoding and content.isascii() and b"\0" not in content:
+        return content.decode()  # This saves a tenth of the time for IMDB's 50,000 small files.
+    with errors_about(origin), io.BytesIO(content) as file:
+        return "".join(_decode(file, encoding or _detect(file, origin), size=-1, newline=""))
 
 
 class TextFile:
@@ -126,62 +133,60 @@ class TextFile:
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path
         with opened(path) as file:
-            self._encoding = encoding or _detect(_sample(file), str(path))
+            self._encoding = encoding or _detect(file, str(path))
 
     def blocks(self, size: int, skip: int = 0) -> Iterator[str]:
         """Yields about `size` characters at a time, in whole lines with line feeds, after `skip` lines."""
         with opened(self.path) as file:
-            yield from _decoding(file, self._encoding, size, skip)
+            for block in _decode(file, self._encoding, size, skip):
+                yield block if block.endswith("\n") else block + "\n"
 
 
-def _detect(sample: bytes, origin: str) -> str:
+def _detect(file: IO[bytes], origin: str) -> str:
+    """Asks charset-normalizer about the first block that is not ASCII, since ASCII fits any answer."""
     from charset_normalizer import from_bytes
 
+    blocks = iter(lambda: file.read(_SCAN_BYTES), b"")
+    sample = bytearray(next((block for block in blocks if not block.isascii()), b""))
+    while _CUT_CHARACTER.search(sample[-2:]) and len(sample) < MAX_LINE_LENGTH and (more := file.read(4)):
+        sample += more
+    file.seek(0)
     # `chunk_size=0` turns off the scoring of how plausible the text looks, which misjudges short files
     # and tables of symbols. A byte order mark decides, and then whether the bytes are valid.
-    found = from_bytes(sample, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
-    if (match := found.best()) is None:
+    match = from_bytes(
+        bytes(sample), steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if match is None:
         raise DataError(f"It is not text in a known encoding. {_NAME_THE_ENCODING}")
     if match.encoding == "cp1252":
         warn(f"{origin} is not UTF-8 and was read as Windows-1252. If it is not, give --encoding.")
-    return match.encoding
+    return match.encoding.replace("_", "-")
 
 
-def _sample(file: IO[bytes]) -> bytes:
-    """The first block that is not ASCII, since ASCII says nothing about the encoding."""
-    blocks = iter(lambda: file.read(_SCAN_BYTES), b"")
-    sample = bytearray(next((block for block in blocks if not block.isascii()), b""))
-    # The block must not end inside a UTF-8 character or between UTF-16 surrogates.
-    while _CUT_CHARACTER.search(sample[-2:]) and len(sample) < MAX_LINE_LENGTH and (more := file.read(4)):
-        sample += more
-    return bytes(sample)
-
-
-def _decoding(file: IO[bytes], encoding: str, size: int, skip: int = 0) -> Iterator[str]:
-    line = 1 + skip
+def _decode(
+    file: IO[bytes], encoding: str, size: int, skip: int = 0, newline: str | None = None
+) -> Iterator[str]:
     try:
-        with io.TextIOWrapper(file, encoding) as text:
+        with io.TextIOWrapper(file, encoding, _INVALID_AS_NUL, newline) as text:
             for _ in range(skip):
                 text.readline()
+            line = skip + 1
             while block := text.read(size):
-                block = (block + text.readline(MAX_LINE_LENGTH + 1)).removesuffix("\n")
-                block = block.removeprefix("\ufeff") if line == 1 else block
+                block += (rest := text.readline(MAX_LINE_LENGTH + 1))
                 if (nul := block.find("\0")) >= 0:
                     line += block.count("\n", 0, nul)
                     raise DataError(
-                        f"It is not text in a known encoding: line {line} holds a NUL. {_NAME_THE_ENCODING}"
+                        f"Line {line} holds a NUL, or bytes that are not {encoding}. {_NAME_THE_ENCODING}"
                     )
-                line += block.count("\n")
-                if len(block) - block.rfind("\n") - 1 > MAX_LINE_LENGTH:
+                last_line = line + block.count("\n", 0, -1)
+                if rest and len(block) - block.rfind("\n", 0, -1) - 1 > MAX_LINE_LENGTH:
                     raise DataError(
-                        f"It has a line, number {line}, over the limit of {MAX_LINE_LENGTH:,} characters. "
-                        "Put each row on a line of its own."
+                        f"It has a line, number {last_line}, over the limit of {MAX_LINE_LENGTH:,} "
+                        "characters. Put each row on a line of its own."
                     )
-                line += 1
-                yield block + "\n"
-    except LookupError as error:
-        raise DataError(f"{encoding!r} is not an encoding. Give a name such as utf-8 or cp1251.") from error
-    except UnicodeError as error:
+                yield block.removeprefix("\ufeff") if line == 1 else block
+                line = last_line + 1
+    except (LookupError, UnicodeError) as error:
         raise DataError(
-            f"It is not {encoding} text: line {line} or a later one has other bytes. {_NAME_THE_ENCODING}"
+            f"It cannot be read as {encoding!r} ({error}). Name an encoding such as utf-16-le or cp1251."
         ) from error

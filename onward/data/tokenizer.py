@@ -1,4 +1,4 @@
-"""Hugging Face's tokenizer.json, and the rows that either kind of tokenizer makes of texts."""
+"""Turns texts into rows of token ids, with a Hugging Face tokenizer.json or a `Vocabulary`."""
 
 import json
 from collections import defaultdict
@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from onward.data.readers.files import opened
+from onward.data.readers.files import errors_about, opened
 from onward.data.readers.limits import MAX_TOKENIZER_BYTES
 from onward.data.readers.spool import Spool
-from onward.data.samples import UNNAMED_INPUT, Array, LazyRows
+from onward.data.samples import UNNAMED_INPUT, LazyRows
 from onward.data.text import Vocabulary, check_length, decode_text
 from onward.errors import DataError
+from onward.ir import Array
 
 IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids"
 DEFAULT_LENGTH = 128
@@ -39,19 +40,17 @@ class Tokenizer:
     @classmethod
     def read(cls, path: Path, length: int) -> "Tokenizer":
         path = path / "tokenizer.json" if path.is_dir() else path
+        with errors_about(path), opened(path) as file:
+            if path.stat().st_size > MAX_TOKENIZER_BYTES:
+                raise DataError(f"It is over the limit of {MAX_TOKENIZER_BYTES >> 20} MiB. Check the path.")
+            content = file.read()
         try:
-            with opened(path) as file:
-                if path.stat().st_size > MAX_TOKENIZER_BYTES:
-                    raise DataError(
-                        f"It is over the limit of {MAX_TOKENIZER_BYTES >> 20} MiB. Check the path."
-                    )
-                definition = json.loads(decode_text(file.read(), "It"))
-            tokenizer = cls(json.dumps(definition, separators=(",", ":")), length)
-            tokenizer.inputs([""])
+            definition = json.dumps(json.loads(decode_text(content, str(path))), separators=(",", ":"))
         except (RecursionError, ValueError) as error:
             raise DataError(f"{path} is not JSON ({error}). Give the model's tokenizer.json.") from error
-        except DataError as error:
-            raise DataError(f"{path}: {error}") from error
+        with errors_about(path):
+            tokenizer = cls(definition, length)
+            tokenizer.inputs([""])  # A bad definition shows only when it is used.
         return tokenizer
 
     def inputs(self, texts: Sequence[Text]) -> dict[str, Array]:
@@ -72,7 +71,7 @@ class Tokenizer:
     def _encode(self) -> Any:
         import tokenizers
 
-        # The file's own fields say how to cut and pad, since the library's calls differ by version.
+        # Truncation and padding are set in the definition, since the library's methods differ by version.
         definition = json.loads(self.definition)
         added = {token["content"]: token["id"] for token in definition.get("added_tokens") or ()}
         token = next((token for token in _PADDING_TOKENS if token in added), _PADDING_TOKENS[0])
@@ -89,7 +88,7 @@ Encoder = Vocabulary | Tokenizer
 
 
 class TokenRows:
-    """Encodes texts as they come, and keeps their ids in half the room that a batch gives them."""
+    """Encodes texts a few at a time. Ids are stored as int32, and widened to int64 for each batch."""
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from onward.data import DataInfo, Vocabulary, load_dataset
-from onward.data.readers import files
+from onward.data.builtin import archives
 from onward.errors import DataError
 from tests.data.formats import IMAGES, LABELS, everything, idx, mnist_files, tar, write
 
@@ -118,7 +118,7 @@ def test_bad_archives(tmp_path, archive, message):
 
 
 def test_the_unpacked_size_is_limited(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(archives, "MAX_UNPACKED_BYTES", 1000)
     with pytest.raises(DataError, match="unpacks to over"):
         load_dataset("cifar100", data_dir=write(tmp_path, {"cifar-100-binary.tar": tar(CIFAR100)}))
 

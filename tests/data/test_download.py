@@ -23,6 +23,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append(self.path)
         content = self.server.files.get(self.path[1:])
         self.send_response(404 if content is None else 200)
+        self.send_header("Content-Length", str(len(content or b"")))
         self.end_headers()
         self.wfile.write(content or b"")
 
@@ -55,11 +56,16 @@ def test_files_are_downloaded_once(server, cache, capsys):
     assert (printed.out, printed.err.count("Downloading"), "\x1b" in printed.err) == ("", 4, False)
 
 
+def test_a_download_has_the_permissions_of_any_new_file(server, cache):
+    load_dataset("mnist")
+    assert (cache / "mnist" / FIRST).stat().st_mode == (write(cache, {"a": b""}) / "a").stat().st_mode
+
+
 def test_a_terminal_gets_a_progress_bar(server, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     load_dataset("mnist")
-    size = f"{len(FILES[FIRST]) / 1000:.1f}"
-    assert f"{size}/{size} kB" in capsys.readouterr().err
+    size = f"{len(FILES[FIRST]) / 1000:.2f}k"
+    assert f"{size}/{size}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from onward.data import Vocabulary, load_dataset, read_texts
-from onward.data.text import tokenize
+from onward.data.text import decode_text, tokenize
 from onward.errors import DataError, OnwardWarning
 
 
@@ -80,12 +80,17 @@ def test_a_named_encoding_overrules_the_detected_one(tmp_path, name, text, encod
 @pytest.mark.parametrize(
     ("encoding", "message"),
     [
-        ("utf-9", "'utf-9' is not an encoding"),
-        ("hex", "'hex' is not an"),
-        ("utf-8", "not utf-8 text.*--encoding"),
+        ("utf-9", "cannot be read as 'utf-9'"),
+        ("hex", "cannot be read as 'hex'"),
+        ("utf-8", "Line 2 .* not utf-8.*--encoding"),
     ],
 )
 def test_a_wrong_encoding_is_refused(tmp_path, encoding, message):
     (tmp_path / "a.csv").write_bytes("a,y\n1,café\n2,thé\n".encode("cp1252"))
     with pytest.raises(DataError, match=rf"a\.csv: .*{message}"):
         load_dataset(tmp_path / "a.csv", encoding=encoding)
+
+
+@pytest.mark.parametrize("text", ["", "no line feed", "é\r\n\r"])
+def test_decoding_in_memory_keeps_line_endings(text):
+    assert decode_text(text.encode("utf-8-sig"), "A review") == text

@@ -3,11 +3,11 @@
 from contextlib import suppress
 from pathlib import Path
 
+from onward.data.builtin.archives import MissingFilesError
 from onward.data.builtin.catalog import SOURCES
 from onward.data.builtin.digits import load_digits
 from onward.data.builtin.download import cache_folder, download
 from onward.data.dataset import Dataset
-from onward.data.readers.files import MissingFilesError
 from onward.data.request import Request
 from onward.errors import DataError
 

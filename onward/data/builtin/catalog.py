@@ -32,18 +32,7 @@ def _cifar(reader: CifarReader, size: int, sha256: str) -> Source:
     )
 
 
-_CLOTHES = (
-    "T-shirt/top",
-    "Trouser",
-    "Pullover",
-    "Dress",
-    "Coat",
-    "Sandal",
-    "Shirt",
-    "Sneaker",
-    "Bag",
-    "Ankle boot",
-)
+_CLOTHES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
 
 SOURCES = {
     "mnist": Source(
@@ -60,7 +49,7 @@ SOURCES = {
         ),
     ),
     "fashion-mnist": Source(
-        IdxReader("fashion-mnist", _CLOTHES, "FashionMNIST"),
+        IdxReader("fashion-mnist", tuple(_CLOTHES.split(",")), "FashionMNIST"),
         ("http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",),
         _idx_files(
             (26421880, "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84"),

@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from onward.data.augment import CropAndFlip
+from onward.data.builtin.archives import REPLACE_IT, MissingFilesError, read_members
 from onward.data.dataset import Dataset, describe_images
-from onward.data.readers.files import REPLACE_IT, MissingFilesError, read_members
 from onward.data.request import Request
-from onward.data.samples import UNNAMED_INPUT, Array, Samples
+from onward.data.samples import UNNAMED_INPUT, Samples
 from onward.errors import DataError
+from onward.ir import Array
 
 _SHAPE = (3, 32, 32)
 

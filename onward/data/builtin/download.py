@@ -1,20 +1,13 @@
 """Fetches published files into the user's cache."""
 
-import hashlib
-import http.client
 import os
 import sys
-import urllib.request
-import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from onward.errors import DataError
-
-_TIMEOUT_SECONDS = 30
-_CHUNK_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -22,10 +15,6 @@ class PublishedFile:
     name: str
     size: int
     sha256: str
-
-
-class _WrongContentError(Exception):
-    """A server answered with something other than the published file."""
 
 
 def cache_folder() -> Path:
@@ -51,8 +40,10 @@ def download(files: Sequence[PublishedFile], mirrors: Sequence[str], folder: Pat
                 break
             try:
                 _fetch(mirror + file.name, file, folder)
-            except (OSError, http.client.HTTPException, _WrongContentError) as error:
-                failures.append(f"{mirror}: {getattr(error, 'reason', error)}")
+            except OSError as error:
+                failures.append(f"{mirror}: {error}")
+            except ValueError:
+                failures.append(f"{mirror}: its SHA-256 checksum is not the published one")
         if not (folder / file.name).is_file():
             wanted = [other.name for other in files if not (folder / other.name).is_file()]
             addresses = "\n".join(f"  {mirrors[0]}{name}" for name in wanted)
@@ -64,42 +55,16 @@ def download(files: Sequence[PublishedFile], mirrors: Sequence[str], folder: Pat
 
 
 def _fetch(url: str, file: PublishedFile, folder: Path) -> None:
-    # Ranks may download at once, so each writes under a name of its own until the checksum holds.
-    partial = folder / f"{file.name}.{uuid.uuid4().hex}.part"
-    digest, received = hashlib.sha256(), 0
-    try:
-        with (
-            urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response,
-            partial.open("wb") as output,
-            _progress(file) as advance,
-        ):
-            while received <= file.size and (chunk := response.read(_CHUNK_BYTES)):
-                output.write(chunk)
-                digest.update(chunk)
-                received += len(chunk)
-                advance(len(chunk))
-        if received < file.size:
-            raise _WrongContentError(f"only {received:,} of {file.size:,} bytes arrived")
-        if digest.hexdigest() != file.sha256:
-            raise _WrongContentError("its SHA-256 checksum is not the published one")
-        partial.replace(folder / file.name)
-    finally:
-        partial.unlink(missing_ok=True)
+    """Pooch writes to a temporary file, and renames it only if the checksum holds."""
+    import pooch
 
+    def receive(url: str, output_file: Any, *_: Any, **__: Any) -> None:
+        partial = Path(output_file)
+        partial.unlink()  # Pooch made it readable by its owner alone, but a team may share the cache.
+        pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), chunk_size=1 << 16)(url, output_file, None)
+        if (size := partial.stat().st_size) < file.size:
+            raise OSError(f"only {size:,} of {file.size:,} bytes arrived")
 
-@contextmanager
-def _progress(file: PublishedFile) -> Iterator[Callable[[int], None]]:
-    """A live bar on a terminal, and one plain line elsewhere."""
-    if not sys.stderr.isatty():
-        print(f"Downloading {file.name} ({file.size / 1e6:.1f} MB)", file=sys.stderr)
-        yield lambda _: None
-        return
-
-    from rich import progress
-    from rich.console import Console
-
-    name = progress.TextColumn("{task.description}", markup=False)
-    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
-    with progress.Progress(name, *columns, console=Console(stderr=True)) as bar:
-        task = bar.add_task(file.name, total=file.size)
-        yield lambda count: bar.advance(task, count)
+    print(f"Downloading {file.name} ({file.size / 1e6:.1f} MB)", file=sys.stderr)
+    pooch.get_logger().setLevel("WARNING")
+    pooch.retrieve(url, file.sha256, file.name, folder, downloader=receive)

@@ -4,12 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
+from onward.data.builtin.archives import MissingFilesError, read_members
 from onward.data.dataset import Dataset, describe_text
-from onward.data.readers.files import MissingFilesError, read_members
+from onward.data.order import shuffled
 from onward.data.request import Request
-from onward.data.samples import Array, Samples
+from onward.data.samples import Samples
 from onward.data.text import USUAL_LENGTH, Vocabulary, decode_text
 from onward.data.tokenizer import TokenRows
+from onward.ir import Array
 
 ARCHIVE = "aclImdb_v1.tar.gz"
 _CLASS_NAMES = ("negative", "positive")
@@ -30,8 +32,6 @@ def read_imdb(folder: Path, request: Request) -> Dataset:
 
 
 def _split(members: dict[str, bytes], split: str) -> tuple[list[str], Array]:
-    by_label = sorted(name for name in members if name.startswith(split))
-    # Mixed in a fixed order, so that the first rows of a split hold both classes.
-    names = [by_label[index] for index in np.random.RandomState(0).permutation(len(by_label))]
+    names = shuffled(sorted(name for name in members if name.startswith(split)))
     labels = np.array([name.startswith(f"{split}/pos/") for name in names], np.int64)
     return [decode_text(members.pop(name), name) for name in names], labels

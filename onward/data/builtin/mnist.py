@@ -7,17 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
-from onward.data.dataset import Dataset, describe_images
-from onward.data.readers.files import (
+from onward.data.builtin.archives import (
     MAX_UNPACKED_BYTES,
     REPLACE_IT,
     MissingFilesError,
     find_file,
     open_unpacked,
 )
+from onward.data.dataset import Dataset, describe_images
 from onward.data.request import Request
-from onward.data.samples import UNNAMED_INPUT, Array, Samples
+from onward.data.samples import UNNAMED_INPUT, Samples
 from onward.errors import DataError
+from onward.ir import Array
 
 _UNSIGNED_BYTES = 0x800
 

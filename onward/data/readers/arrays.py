@@ -7,8 +7,9 @@ import numpy as np
 
 from onward.data.dataset import DataInfo
 from onward.data.readers import spool
-from onward.data.samples import Array, LazyRows, pieces
+from onward.data.samples import LazyRows, pieces
 from onward.errors import DataError
+from onward.ir import Array
 
 Targets = Literal["labels", "values"]
 
@@ -20,7 +21,7 @@ _SAMPLE_ELEMENTS = 1 << 16
 
 @dataclass(frozen=True)
 class InputLayout:
-    """Chosen once, from the training rows, so that every split is read alike."""
+    """How an input array is stored. It is chosen from the training rows, and applied to every split."""
 
     image: bool = False
     channels_last: bool = False
@@ -48,7 +49,7 @@ class InputLayout:
 
     @classmethod
     def like(cls, array: Array, info: DataInfo) -> "InputLayout":
-        """For a model that was trained on the data that ``info`` describes."""
+        """Chooses the layout for a model that was trained on the data that ``info`` describes."""
         if info.kind != "image":
             return cls()
         guess = cls.of(array)
@@ -94,9 +95,8 @@ def read_targets(
         values = {name: rows[:, None] if rows.ndim == 1 else rows for name, rows in targets.items()}
         return {name: _float32(rows, name) for name, rows in values.items()}, None
     labels = {name: _labels(rows, name, ignored, limit) for name, rows in targets.items()}
-    return labels, max(
-        2, 1 + max(int(rows.max(initial=0, where=rows != ignored)) for rows in labels.values())
-    )
+    highest = max(int(rows.max(initial=0, where=rows != ignored)) for rows in labels.values())
+    return labels, max(2, highest + 1)
 
 
 def _are_labels(targets: list[Array], *, expected: bool) -> bool:
@@ -147,14 +147,14 @@ def needs_float64(size: Array | float, spread: Array | float) -> bool:
     return bool(np.any((spread > 0) & (np.abs(size) > spread * 2**14)))
 
 
-def is_too_fine(array: Array) -> bool:
-    """Whether float32 would blur the differences between the rows."""
+def loses_precision(array: Array) -> bool:
+    """Whether float32 would lose the differences between the rows."""
     if array.dtype.kind != "f" or array.itemsize <= 4:
         return False
     sample = array[:: min(array.size // _SAMPLE_ELEMENTS + 1, len(array) // 16 + 1)]
     with np.errstate(all="ignore"):  # what is too large for float32 is refused later
         spread = np.ptp(sample, axis=0)
-        # Not if what varies is only the rounding error of a constant.
+        # A constant column that varies only by rounding error does not count.
         return needs_float64(sample[0], np.where(spread > 1e-13 * np.abs(sample[0]), spread, 0))
 
 

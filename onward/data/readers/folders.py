@@ -14,18 +14,20 @@ import numpy as np
 
 from onward.data.dataset import Dataset, describe_images
 from onward.data.labels import Classes, as_target
-from onward.data.readers.files import HELD_OUT, IMAGE_SUFFIXES, listed, warn
+from onward.data.order import shuffled
+from onward.data.readers.files import HELD_OUT, IMAGE_SUFFIXES, errors_about, listed, warn
 from onward.data.readers.images import ImageShape, decode, shape_of
 from onward.data.readers.spool import spooled
 from onward.data.request import Request
-from onward.data.samples import UNNAMED_INPUT, Array, LazyRows, Samples
+from onward.data.samples import UNNAMED_INPUT, LazyRows, Samples
 from onward.errors import DataError
+from onward.ir import Array
 
-# Up to here the images are decoded once, into a temporary file. Beyond, they are decoded batch by batch.
+# Up to this size, images are decoded once, into a temporary file. Beyond, they are decoded batch by batch.
 DECODED_BYTES = 1 << 33
 _CHUNK_BYTES = 1 << 23
 _LARGEST_KEPT_SIDE, _USUAL_SIDE = 256, 224
-_LITTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
+_SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 _LAYOUT = "Put the images of each class into a folder of its name, as in photos/cat/1.jpg."
 
 
@@ -44,11 +46,9 @@ def _labelled(root: Path, request: Request) -> Dataset:
     if not root.is_dir():
         raise DataError(f"{root} is one image, and has no label. {_LAYOUT}")
     splits = [_by_class(folder) for folder in _split_folders(root)]
-    try:
+    with errors_about(root):
         classes = Classes.of(Counter(folder.name for folder in splits[0].values()), request)
-    except DataError as error:
-        raise DataError(f"{root}: {error}") from error
-    chosen = [_mixed(list(split))[: request.limit] for split in splits]
+    chosen = [shuffled(list(split))[: request.limit] for split in splits]
     shape = _common_shape(chosen[0], request)
     parts, count = [], None
     for split, files in zip(splits, chosen, strict=True):
@@ -66,7 +66,7 @@ def _split_folders(root: Path) -> list[Path]:
     inside = {folder.name.strip().lower(): folder for folder in _entries(root) if folder.is_dir()}
     nested = {name: path for name, path in inside.items() if any(e.is_dir() for e in _entries(path))}
     if len(inside) == 1 and nested and not nested.keys() & {"train", "training"}:
-        return _split_folders(*nested.values())  # as an archive unpacks
+        return _split_folders(*nested.values())  # An archive often unpacks into one extra folder.
     train = nested.get("train") or nested.get("training")
     held = [nested[name] for name in HELD_OUT if name in nested][:1]
     if train:
@@ -77,7 +77,7 @@ def _split_folders(root: Path) -> list[Path]:
 
 
 def _by_class(split: Path) -> dict[Path, Path]:
-    """The folder of each image."""
+    """Maps each image to the folder of its class."""
     files = _images_in(split)
     depth = len(split.parts)
     folders = {name: split / name for name in {file.parts[depth] for file in files}}
@@ -107,7 +107,7 @@ def _images_in(folder: Path) -> list[Path]:
 
 
 def _walk(root: Path) -> Iterator[Path]:
-    """Follows links, except back into a folder that it is in."""
+    """Yields the files in sorted order. It follows symbolic links, except those that form a loop."""
     pending: list[tuple[Path, frozenset[str]]] = [(root, frozenset())]
     while pending:
         folder, above = pending.pop()
@@ -122,12 +122,7 @@ def _entries(folder: Path) -> list[Path]:
         names = sorted(os.listdir(folder))  # noqa: PTH208
     except OSError as error:
         raise DataError(f"Cannot read {folder}: {error.strerror}. Check its permissions.") from error
-    return [folder / name for name in names if not name.startswith(".") and name.lower() not in _LITTER]
-
-
-def _mixed(files: list[Path]) -> list[Path]:
-    """In a fixed order, so that the first rows hold every class."""
-    return [files[index] for index in np.random.RandomState(0).permutation(len(files))]
+    return [folder / name for name in names if not name.startswith(".") and name.lower() not in _SYSTEM_FILES]
 
 
 def _common_shape(files: Sequence[Path], request: Request) -> ImageShape:

@@ -4,33 +4,33 @@ import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from onward.data.readers.files import opened
+from onward.data.readers.files import errors_about, opened
 from onward.data.readers.limits import MAX_PIXELS
-from onward.data.samples import Array
 from onward.errors import DataError
+from onward.ir import Array
 
 ImageShape = tuple[int, int, int]  # channels, height, width
 
-# Pillow knows more, but some of those start other programs.
+# Pillow reads more formats, but some of those run external programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
 _THREADS = 4
-# Smaller images spend their time in Python, where threads only get in each other's way.
+# Smaller images spend their time in Python, where threads only contend for the GIL.
 _BYTES_WORTH_A_THREAD = 1 << 13
 
 
 def shape_of(path: Path) -> ImageShape:
-    """From the header, as the image is shown."""
+    """Reads the shape from the header, after the EXIF rotation."""
     with _open(path) as image:
         width, height = image.size
-        # Asking a PNG that has named no EXIF block yet would decode it. Pillow turns a TIFF itself.
+        # `getexif` decodes a PNG that has no EXIF block in its header. Pillow rotates a TIFF itself.
         if "exif" in image.info and image.getexif().get(_ORIENTATION) in _SIDEWAYS:
             width, height = height, width
         palette = image.getpalette() if image.mode == "P" else None
@@ -39,19 +39,13 @@ def shape_of(path: Path) -> ImageShape:
 
 
 def decode(paths: Sequence[Path], shape: ImageShape) -> Array:
-    """uint8 NCHW. The images are turned upright, laid on white, and stretched to the shape."""
-    rows = np.empty((len(paths), *shape), np.uint8)
-
-    def fill(index: int) -> None:
-        rows[index] = _pixels(paths[index], shape)
-
+    """Returns uint8 NCHW. Images are turned upright, composited on white, and resized to `shape`."""
+    read = partial(_pixels, shape=shape)
+    row_type = np.dtype((np.uint8, shape))
     if len(paths) > 1 and paths[0].is_file() and paths[0].stat().st_size >= _BYTES_WORTH_A_THREAD:
         with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(fill, range(len(paths))))
-    else:
-        for index in range(len(paths)):
-            fill(index)
-    return rows
+            return np.fromiter(pool.map(read, paths), row_type, len(paths))
+    return np.fromiter(map(read, paths), row_type, len(paths))
 
 
 def _pixels(path: Path, shape: ImageShape) -> Array:
@@ -66,7 +60,7 @@ def _pixels(path: Path, shape: ImageShape) -> Array:
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """`convert` would clip these, not scale them."""
+    """Scales 16-bit and float images, which `convert` would clip."""
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
     scaled = np.nan_to_num(np.asarray(image) * (255.0 if image.mode == "F" else 1 / 257))
@@ -81,7 +75,7 @@ def _opaque(image: Image.Image) -> Image.Image:
 
 @cache
 def _formats() -> list[str]:
-    # Pillow warns of damaged metadata, which does not matter here, and of sizes that the limit allows.
+    # Pillow warns of corrupt metadata, which does not matter here, and of sizes that the limit allows.
     warnings.filterwarnings("ignore", module=r"PIL\.")
     Image.init()
     return [name for name in _FORMATS if name in Image.OPEN]
@@ -89,21 +83,15 @@ def _formats() -> list[str]:
 
 @contextmanager
 def _open(path: Path) -> Iterator[Image.Image]:
-    too_large = f"It has more pixels than the limit of {MAX_PIXELS:,}. Scale it down."
-    try:
-        with opened(path) as file:
-            try:
-                with Image.open(file, formats=_formats()) as image:
-                    if image.width * image.height > MAX_PIXELS:
-                        raise DataError(too_large)
-                    yield image
-            except Image.DecompressionBombError as error:
-                raise DataError(too_large) from error
-            except UnidentifiedImageError as error:
-                raise DataError("This is not an image. Remove it, or save it as PNG or JPEG.") from error
-            except DataError:
-                raise
-            except Exception as error:  # Pillow's decoders raise nearly anything on a damaged file
-                raise DataError(f"It is damaged or cut short ({error}). Remove or replace it.") from error
-    except DataError as error:
-        raise DataError(f"{path}: {error}") from error
+    with errors_about(path), opened(path) as file:
+        try:
+            with Image.open(file, formats=_formats()) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise Image.DecompressionBombError
+                yield image
+        except Image.DecompressionBombError as error:
+            raise DataError(f"It has more pixels than the limit of {MAX_PIXELS:,}. Scale it down.") from error
+        except UnidentifiedImageError as error:
+            raise DataError("This is not an image. Remove it, or save it as PNG or JPEG.") from error
+        except Exception as error:  # Pillow's decoders raise nearly anything on a corrupt file.
+            raise DataError(f"It is damaged or cut short ({error}). Remove or replace it.") from error

@@ -10,17 +10,18 @@ import numpy as np
 
 from onward.data.dataset import DataInfo, Dataset, describe_images
 from onward.data.labels import Classes, as_target, spelled
-from onward.data.readers.arrays import InputLayout, is_multi_hot, is_one_hot, is_too_fine, read_targets
-from onward.data.readers.files import HELD_OUT, listed, warn
+from onward.data.readers.arrays import InputLayout, is_multi_hot, is_one_hot, loses_precision, read_targets
+from onward.data.readers.files import HELD_OUT, errors_about, listed, warn
 from onward.data.readers.npy import read_arrays
 from onward.data.request import Request
-from onward.data.samples import UNNAMED_INPUT, Array, Samples, checked_rows
+from onward.data.samples import UNNAMED_INPUT, Samples, check_lengths, checked_rows
 from onward.errors import DataError
+from onward.ir import Array
 
 _TARGET = "y"
 _SPLIT_NAME = re.compile(r"(.+)_(train|val|valid|validation|test)", re.IGNORECASE)
 _LAYOUTS = "Save x and y; or x_train, y_train, x_test and y_test; or the model's inputs by name, and y."
-# The word in the name of a .npy file of inputs, and what the file of its labels has there.
+# x_train.npy finds its labels in the file whose name has one of `_LABEL_WORDS` in place of this word.
 _INPUT_WORD = re.compile(r"(?<![a-z])(x|images|inputs|features|data)(?![a-z])")
 _LABEL_WORDS = ("y", "labels", "targets")
 
@@ -34,31 +35,20 @@ class _Split:
 
 
 def load_arrays(path: Path, request: Request) -> Dataset:
-    stored, origin = _read(path), str(path)
+    stored, origin = read_arrays(path), str(path)
     if request.labelled and path.suffix.lower() == ".npy":
         labels = _labels_file(path, request)
-        stored[_TARGET], origin = (
-            next(iter(_read(labels).values()), np.empty(0)),
-            f"{path} (x) and {labels} (y)",
-        )
+        stored[_TARGET] = next(iter(read_arrays(labels).values()), np.empty(0))
+        origin = f"{path} (x) and {labels} (y)"
     elif request.label:
-        # Labels that are not learnt must not become inputs.
-        unread = [_named(label) for label in {*request.label} - {*request.label[: request.labelled]}]
+        # Only the first label is learnt, and none when predicting. The rest must not become inputs.
+        unread = [_label_pattern(label) for label in {*request.label} - {*request.label[: request.labelled]}]
         stored = {name: array for name, array in stored.items() if not any(p.match(name) for p in unread)}
         stored = _with_target_named(stored, request.label[0], path) if request.labelled else stored
     if request.labelled and request.label[1:]:
         warn(f"{path}: Only the first --label is learnt, and not {listed(request.label[1:])}.")
-    try:
+    with errors_about(origin):
         return _dataset(path.stem, stored, request)
-    except DataError as error:
-        raise DataError(f"{origin}: {error}") from error
-
-
-def _read(path: Path) -> dict[str, Array]:
-    try:
-        return read_arrays(path)
-    except DataError as error:
-        raise DataError(f"{path}: {error}") from error
 
 
 def _labels_file(path: Path, request: Request) -> Path:
@@ -74,13 +64,13 @@ def _labels_file(path: Path, request: Request) -> Path:
     return found[0]
 
 
-def _named(label: str) -> re.Pattern[str]:
-    """`label` may leave out the suffix of a split."""
+def _label_pattern(label: str) -> re.Pattern[str]:
+    """Matches the array that --label names, with or without a suffix such as _train."""
     return re.compile(f"{re.escape(label.strip())}(?=(_(train|{'|'.join(HELD_OUT)}))?$)", re.IGNORECASE)
 
 
 def _with_target_named(stored: dict[str, Array], label: str, path: Path) -> dict[str, Array]:
-    pattern = _named(label)
+    pattern = _label_pattern(label)
     renamed = {
         pattern.sub(_TARGET, name, 1) if pattern.match(name) else name: a for name, a in stored.items()
     }
@@ -134,21 +124,18 @@ def _dataset(name: str, stored: dict[str, Array], request: Request) -> Dataset:
         arrays |= {s.inputs[first]: _unflattened(arrays[s.inputs[first]], like) for s in splits}
         layouts[first] = InputLayout.like(arrays[splits[0].inputs[first]], like)
     for key in layouts:
-        _require_alike({split.inputs[key]: arrays[split.inputs[key]] for split in splits})
-    _require_alike(targets)
+        _check_splits_match({split.inputs[key]: arrays[split.inputs[key]] for split in splits})
+    _check_splits_match(targets)
     images = {s.inputs[key] for s in splits for key, layout in layouts.items() if layout.image}
-    fine = {key for key in used if key not in images and is_too_fine(arrays[key])}
-    exact = fine & {split.inputs[first] for split in splits if request.shifted}
-    for key in sorted(fine - exact):
+    imprecise = {key for key in used if key not in images and loses_precision(arrays[key])}
+    # An input stays float64 if --mean is subtracted from it later.
+    exact = imprecise & {split.inputs[first] for split in splits if request.shifted}
+    for key in sorted(imprecise - exact):
         warn(f"The values of array {key!r} are too close together for float32. Subtract their mean first.")
 
     def samples(split: _Split) -> Samples:
-        lengths = {
-            array: len(arrays[array]) for array in used if array in (*split.inputs.values(), split.target)
-        }
-        if len(set(lengths.values())) > 1:
-            counts = ", ".join(f"{array!r} has {rows} rows" for array, rows in lengths.items())
-            raise DataError(f"The arrays differ in length: {counts}. Give each one row per sample.")
+        own = (*split.inputs.values(), split.target)
+        check_lengths({repr(array): len(arrays[array]) for array in used if array in own})
         inputs = {
             key: arrays[array] if (array := split.inputs[key]) in exact else layout.rows(arrays[array], array)
             for key, layout in layouts.items()
@@ -215,7 +202,7 @@ def _unflattened(array: Array, like: DataInfo) -> Array:
     return array.reshape(-1, *like.shape) if flat_grey else array
 
 
-def _require_alike(splits: dict[str, Array]) -> None:
+def _check_splits_match(splits: dict[str, Array]) -> None:
     """Integers in one split and floats in the other usually mean that only one was scaled."""
     if len({(rows.shape[1:], rows.dtype.kind == "f") for rows in splits.values()}) > 1:
         held = " and ".join(f"{name!r} is {rows.dtype} {list(rows.shape)}" for name, rows in splits.items())

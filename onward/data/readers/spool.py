@@ -1,30 +1,30 @@
-"""Rows that are kept in memory while they are few, and else in a temporary file that is mapped."""
+"""Collects rows in memory while they are few, and otherwise in a memory-mapped temporary file."""
 
 import tempfile
 from collections.abc import Iterable
 
 import numpy as np
 
-from onward.data.samples import Array
 from onward.errors import DataError
+from onward.ir import Array
 
 IN_MEMORY_BYTES = 1 << 27
 
 
 class Spool:
-    """The file has no name, so it goes with the process, however that ends."""
+    """The file has no name, so the system removes it however the process ends."""
 
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
         self._count = 0
-        self._none: Array = np.empty(0)
+        self._empty: Array = np.empty(0)
 
     def __del__(self) -> None:
         self._file.close()
 
     def append(self, rows: Array) -> None:
         self._count += len(rows)
-        self._none = np.empty((0, *rows.shape[1:]), rows.dtype)
+        self._empty = np.empty((0, *rows.shape[1:]), rows.dtype)
         try:
             self._file.write(rows.tobytes())
             self._file.flush()
@@ -35,7 +35,7 @@ class Spool:
             ) from error
 
     def finish(self) -> Array:
-        dtype, shape = self._none.dtype, (self._count, *self._none.shape[1:])
+        dtype, shape = self._empty.dtype, (self._count, *self._empty.shape[1:])
         with self._file as file:
             if file.tell() > IN_MEMORY_BYTES:
                 return np.asarray(np.memmap(file, dtype, "r", shape=shape))
@@ -44,7 +44,7 @@ class Spool:
 
 
 def spooled(parts: Iterable[Array]) -> Array:
-    """The parts end to end."""
+    """Concatenates the parts through a `Spool`."""
     spool = Spool()
     for part in parts:
         spool.append(part)

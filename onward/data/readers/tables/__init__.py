@@ -1,26 +1,26 @@
 """Data sets in CSV, TSV, JSON Lines and Parquet files."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from onward.data.dataset import DataInfo, Dataset, describe_text
 from onward.data.labels import Classes, as_target
 from onward.data.readers.arrays import is_multi_hot, is_one_hot
-from onward.data.readers.files import JSON_SUFFIXES, PARQUET_SUFFIXES, warn
+from onward.data.readers.files import JSON_SUFFIXES, PARQUET_SUFFIXES, errors_about, warn
 from onward.data.readers.spool import Spool
+from onward.data.readers.tables.converter import Converter
 from onward.data.readers.tables.delimited import open_delimited
-from onward.data.readers.tables.encoding import Encoding
 from onward.data.readers.tables.json_lines import open_json_lines
 from onward.data.readers.tables.parquet import open_parquet
 from onward.data.readers.tables.planning import USUAL_LABELS, Planner
 from onward.data.readers.tables.table import Table, name_key, no_rows
 from onward.data.request import Request
-from onward.data.samples import Array, Samples
+from onward.data.samples import Samples
 from onward.data.schema import Schema
 from onward.data.text import TextFile, Vocabulary
 from onward.data.tokenizer import Encoder, joined
 from onward.errors import DataError
+from onward.ir import Array
 
 __all__ = ["load_table"]
 
@@ -29,23 +29,20 @@ def load_table(path: Path, request: Request) -> Dataset:
     if request.decimal not in (None, ".", ","):
         raise DataError(f"--decimal takes a point or a comma, not {request.decimal!r}.")
     encoder = request.encoder
-    try:
+    with errors_about(path):
         table = _open(path, request)
         planner = Planner(table, request)
         schema, classes = planner.plan()
-        encoder = (
-            (encoder or _vocabulary(table, schema, request)) if schema.columns[0].kind == "text" else None
-        )
-        encoding = Encoding(table, schema, encoder)
-        target = _encode(table, encoding, classes, request)
+        is_text = schema.columns[0].kind == "text"
+        encoder = (encoder or _vocabulary(table, schema, request)) if is_text else None
+        converter = Converter(table, schema, encoder)
+        target = _convert(table, converter, classes, request)
         info = _describe(schema, encoder, request)
         if target is not None:
             target, info = _with_target(target, info, classes, request)
-    except DataError as error:
-        raise DataError(f"{path}: {error}") from error
-    for note in (*planner.notes, *encoding.notes.values()):
+    for note in (*planner.notes, *converter.notes.values()):
         warn(f"{path}: {note}")
-    return Dataset(path.stem, Samples(encoding.inputs(), target), None, info)
+    return Dataset(path.stem, Samples(converter.inputs(), target), None, info)
 
 
 def _open(path: Path, request: Request) -> Table:
@@ -62,7 +59,7 @@ def _hints(request: Request) -> set[str]:
     known = [column.name for column in (*stored.columns, *stored.labels)] if stored else []
     given = [*(request.label or USUAL_LABELS), *request.text, *request.drop, *request.categorical]
     keys = map(name_key, [*known, *given, *request.model.inputs])
-    # Those that a cell of data could equal say nothing of where the header is.
+    # Single characters and numbers also occur as data, so they do not help to find the header.
     return {key for key in keys if len(key) > 1 and not key.isdecimal()}
 
 
@@ -71,20 +68,17 @@ def _vocabulary(table: Table, schema: Schema, request: Request) -> Vocabulary:
         raise DataError(
             "The model's file does not say how text becomes ids. Give --tokenizer tokenizer.json."
         )
-    encoding = Encoding(table, schema, None)
-
-    def texts() -> Iterator[str]:
-        return (joined(text) for chunk in table.chunks() for text in encoding.texts(chunk))
-
-    return Vocabulary.build(texts(), length=request.max_length)
+    converter = Converter(table, schema, None)
+    texts = (joined(text) for chunk in table.chunks() for text in converter.texts(chunk))
+    return Vocabulary.build(texts, length=request.max_length)
 
 
-def _encode(table: Table, encoding: Encoding, classes: Classes | None, request: Request) -> Array | None:
+def _convert(table: Table, converter: Converter, classes: Classes | None, request: Request) -> Array | None:
     targets, rows = Spool(), 0
     for chunk in table.chunks():
-        encoding.add(chunk)
+        converter.add(chunk)
         if request.labelled:
-            targets.append(encoding.target(chunk, classes))
+            targets.append(converter.target(chunk, classes))
         rows += len(chunk)
         if request.limit and rows >= request.limit:
             break

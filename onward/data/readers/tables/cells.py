@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from onward.data.samples import Array
+from onward.ir import Array
 
 _MISSING = pa.array(["", "-", "?", "na", "n/a", "#n/a", "nan", "none", "null"])
 _LONGEST_NUMBER = 64
@@ -27,7 +27,7 @@ _MATCHERS = {mark: re.compile(pattern).match for mark, pattern in _PATTERNS.item
 
 class Numbers(NamedTuple):
     values: Array  # NaN where a cell is empty or holds words
-    words: Array
+    words: Array  # true where a cell is neither empty nor a number
 
 
 def read_numbers(cells: pa.Array, decimal: str) -> Numbers:
@@ -71,19 +71,19 @@ def as_strings(cells: pa.Array) -> pa.Array:
 
 
 def distinct(cells: pa.Array) -> tuple[list[str], Array]:
-    """The different texts in the order in which they appear, and for each cell which it is."""
+    """Returns the distinct texts in order of appearance, and each cell's index among them."""
     encoded = as_strings(cells).dictionary_encode()
     return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
 
 def decimal_marks(cell: str) -> list[str]:
-    """The marks with which this text is a number. 1,234 has both."""
+    """The decimal marks under which this text is a number. 1,234 is one under both."""
     plain = cell.strip().replace("\N{NO-BREAK SPACE}", " ").replace("\N{MINUS SIGN}", "-")
     return [mark for mark, matches in _MATCHERS.items() if matches(plain)]
 
 
 def vote_on_decimal(cells: Iterable[str]) -> tuple[str | None, str | None]:
-    """The mark that most numbers can only have, and a number that could have either."""
+    """Returns the decimal mark of most unambiguous numbers, and the first ambiguous number."""
     votes, either = {".": 0, ",": 0}, None
     for cell in cells:
         if "." in cell or "," in cell:

@@ -30,8 +30,8 @@ _MOST_SLOTS = 48
 
 
 def are_dates(texts: pa.Array) -> bool:
-    """Whether most of the first texts are. The others may be such as "unknown"."""
-    # A few times of day come again, as shifts or departures do, so they make good categories.
+    """Whether most of the first texts are dates or times. The rest may be words such as "unknown"."""
+    # A few times of day that repeat, such as shifts or departures, are treated as categories.
     are_slots = pc.count_distinct(texts).as_py() <= min(_MOST_SLOTS, len(texts) // 2)
     pattern = _DATED if are_slots else f"{_DATED}|{_TIME}"
     matches = pc.match_substring_regex(texts[:_SAMPLE], rf"(?i)^\s*({pattern})\s*$")

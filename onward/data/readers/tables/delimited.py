@@ -63,7 +63,7 @@ def _chunks(text: TextFile, layout: Layout, names: Sequence[str]) -> Iterator[Ch
 def _chunk(rows: dict[int, str], layout: Layout, names: Sequence[str]) -> Chunk:
     """Skips comments, and forgives empty cells at the end of a row or of the header."""
     dialect, width, lines = layout.dialect, len(names), list(rows)
-    columns, ragged = dialect.parse(list(rows.values()), width)
+    columns, ragged = dialect.parse(rows.values(), width)
     for index, cells in ragged.items():
         line, row = lines[index], rows[lines[index]]
         kept, *extra = row.rsplit(dialect.separator, max(0, cells - width))
@@ -79,8 +79,8 @@ def _chunk(rows: dict[int, str], layout: Layout, names: Sequence[str]) -> Chunk:
                 f"cell for each column, and put cells that hold {dialect.separator!r} in quotes."
             )
     if ragged:
-        columns = dialect.parse(list(rows.values()), width)[0]
-    return Chunk(dict(zip(names, columns, strict=True)), list(rows))
+        columns, lines = dialect.parse(rows.values(), width)[0], list(rows)
+    return Chunk(dict(zip(names, columns, strict=True)), lines)
 
 
 def _refuse_totals(chunk: Chunk, name: str) -> None:

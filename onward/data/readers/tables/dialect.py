@@ -1,7 +1,7 @@
 """Parses CSV text with Arrow's reader, and keeps track of line numbers, which Arrow does not."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -22,25 +22,18 @@ class Dialect:
 
         Arrow accepts a quote that is never closed, and would put the rest of the file into that cell.
         """
-        if not self.quoted or '"' not in text:
-            rows = enumerate(text.split("\n"), first_line)
-            return {line: row for line, row in rows if not self.is_blank(row)}, ""
-        separator = re.escape(self.separator)
-        cell = rf'(?: *+{_QUOTED}(?: ++(?=\n))?|(?! *+")[^{separator}\n]*+)'
-        found = re.findall(rf"({cell}(?:{separator}{cell})*+)\n|([\s\S]+)", text)
-        rest = found.pop()[1] if found[-1][1] else ""
-        texts = [row for row, _ in found]
-        lines = accumulate((1 + row.count("\n") for row in texts), initial=first_line)
-        if re.search(rf'{separator} +"', text) or re.search(r'\n +"', f"\n{text}"):
-            # Arrow takes a quote after spaces for a plain character.
-            spaced = re.compile(rf"(?<![^{separator}]) *({_QUOTED})")
-            texts = [spaced.sub(lambda match: match[1], row) if ' "' in row else row for row in texts]
-        return {line: row for line, row in zip(lines, texts, strict=False) if not self.is_blank(row)}, rest
+        if self.quoted and '"' in text:
+            rows, rest = self._quoted_rows(text, first_line)
+        else:
+            rows, rest = dict(enumerate(text.split("\n")[:-1], first_line)), ""
+        if re.search(rf'\n[\s"{re.escape(self.separator)}]*?\n', f"\n{text}"):  # faster than testing each row
+            rows = {line: row for line, row in rows.items() if not self.is_blank(row)}
+        return rows, rest
 
     def is_blank(self, row: str) -> bool:
         return self._blank.fullmatch(row) is not None
 
-    def parse(self, rows: Sequence[str], width: int) -> tuple[list[pa.Array], dict[int, int]]:
+    def parse(self, rows: Iterable[str], width: int) -> tuple[list[pa.Array], dict[int, int]]:
         """Returns the columns of the rows that have `width` cells, and the width of each other by index."""
         others: dict[int, int] = {}
 
@@ -62,6 +55,19 @@ class Dialect:
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
         return [column.combine_chunks() for column in table.columns], others
+
+    def _quoted_rows(self, text: str, first_line: int) -> tuple[dict[int, str], str]:
+        separator = re.escape(self.separator)
+        cell = rf'(?: *+{_QUOTED}(?: ++(?=\n))?|(?! *+")[^{separator}\n]*+)'
+        found = re.findall(rf"({cell}(?:{separator}{cell})*+)\n|([\s\S]+)", text)
+        rest = found.pop()[1] if found[-1][1] else ""
+        rows = [row for row, _ in found]
+        if re.search(rf'{separator} +"', text) or re.search(r'\n +"', f"\n{text}"):
+            # Arrow takes a quote after spaces for a plain character, so those spaces are removed.
+            spaced = re.compile(rf"(?<![^{separator}]) *({_QUOTED})")
+            rows = [spaced.sub(lambda match: match[1], row) if ' "' in row else row for row in rows]
+        lines = accumulate((1 + row.count("\n") for row in rows), initial=first_line)
+        return dict(zip(lines, rows, strict=False)), rest
 
     @cached_property
     def _blank(self) -> re.Pattern[str]:

@@ -21,7 +21,7 @@ _CELLS_AT_ONCE = 1 << 20
 
 
 def open_json_lines(text: TextFile, decimal: str | None) -> Table:
-    """The columns are the keys of the first two megabytes or so."""
+    """The columns are the keys that occur in the first block, of about two megabytes."""
     _, records, _ = next(_records(text), ((), (), ""))
     if not records:
         raise no_rows()
@@ -52,7 +52,7 @@ def _chunks(text: TextFile, names: list[str]) -> Iterator[Chunk]:
 def _strings(cells: list[str | None]) -> pa.Array:
     try:
         return pa.array(cells, pa.string())
-    except UnicodeError:  # half of an emoji, where a text was cut
+    except UnicodeError:  # A text that was cut inside an emoji holds a lone surrogate.
         return pa.array([cell and cell.encode(errors="replace").decode() for cell in cells], pa.string())
 
 

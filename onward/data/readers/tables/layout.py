@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+from onward.data.readers.limits import MAX_COLUMNS
 from onward.data.readers.tables.cells import decimal_marks
 from onward.data.readers.tables.dialect import Dialect
-from onward.data.readers.tables.table import check_width, name_key, no_rows
+from onward.data.readers.tables.table import name_key, no_rows
 
 _SEPARATORS = "\t;,|"
 _SAMPLE_ROWS = 200
@@ -65,12 +66,14 @@ def _dialect(separator: str, start: str) -> Dialect:
 def _sample(dialect: Dialect, start: str) -> list[Row]:
     """The first rows, each with as many cells as it has."""
     lines, rows = defaultdict(list), dict(islice(dialect.rows(start, 1)[0].items(), _SAMPLE_ROWS))
-    widths = dialect.parse(list(rows.values()), 1)[1]
+    widths = dialect.parse(rows.values(), 1)[1]
     for index, line in enumerate(rows):
         lines[widths.get(index, 1)].append(line)
     sample: list[Row] = []
     for width, group in lines.items():
-        check_width(width)
+        if width > MAX_COLUMNS:  # This is an error only if the separator turns out to be the right one.
+            sample += [Row(line, [""] * (MAX_COLUMNS + 1)) for line in group]
+            continue
         columns = [column.to_pylist() for column in dialect.parse([rows[line] for line in group], width)[0]]
         sample += map(Row, group, map(list, zip(*columns, strict=True)))
     return sorted(sample)

@@ -68,13 +68,12 @@ def _flattened(name: str, cells: pa.Array) -> Iterator[tuple[str, pa.Array]]:
         starts, items = np.cumsum(lengths) - lengths, cells.flatten()
         check_width(int(lengths.max(initial=0)))
         for index in range(lengths.max(initial=0)):
-            yield from _flattened(
-                f"{name}[{index}]", items.take(pa.array(starts + index, mask=lengths <= index))
-            )
+            column = items.take(pa.array(starts + index, mask=lengths <= index))
+            yield from _flattened(f"{name}[{index}]", column)
     elif pa.types.is_floating(kind) or pa.types.is_integer(kind):
         yield name, cells
     else:
         try:
             yield name, cells.cast(pa.string())
-        except pa.ArrowException:  # bytes or maps: a column without values, which is left out
+        except pa.ArrowException:  # Bytes and maps become an empty column, which is left out later.
             yield name, pa.nulls(len(cells), pa.string())

@@ -1,7 +1,7 @@
 """Decides what each column of a table is for."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from onward.data.labels import Classes, distinct_names, look_like_classes, value_key, whole_number
@@ -13,7 +13,6 @@ from onward.data.readers.tables.survey import MOST_CATEGORIES, Facts, survey
 from onward.data.readers.tables.table import Table, name_key
 from onward.data.request import Request
 from onward.data.schema import Column, ColumnKind, Schema
-from onward.data.unused import unused_on_table
 from onward.errors import DataError
 
 USUAL_LABELS = ("label", "labels", "target", "y", "class")
@@ -27,7 +26,7 @@ _FEW_CATEGORIES = 20
 
 
 class Planner:
-    """`notes` gathers what the user should be told."""
+    """Makes a `Schema` from the flags and the columns' statistics. `notes` holds warnings for the user."""
 
     def __init__(self, table: Table, request: Request) -> None:
         self._table, self._request = table, request
@@ -39,32 +38,26 @@ class Planner:
     def plan(self) -> tuple[Schema, Classes | None]:
         request, stored = self._request, self._stored
         labels = self._label_names()
-        taught = labels if request.labelled else []
-        new_head = (
-            request.like is not None and request.like.table is not None and not request.like.table.labels
-        )
-        if stored and not (taught and new_head):
-            schema, classes = self._as_stored(stored, taught)
+        learnt = labels if request.labelled else []
+        if stored and (stored.labels or not learnt):
+            schema, classes = self._as_stored(stored, learnt)
         else:
             dropped = {self._table.require(name, "--drop names") for name in request.drop}
             rest = [name for name in self._table.names if name not in dropped and name not in labels]
             counted = dict.fromkeys(self._categorical, 2 * MOST_CATEGORIES)
-            facts = survey(self._table, [*rest, *taught], counted | dict.fromkeys(taught, MAX_NAMED_CLASSES))
+            facts = survey(self._table, [*rest, *learnt], counted | dict.fromkeys(learnt, MAX_NAMED_CLASSES))
             if request.old_guesses:
                 facts = {name: replace(each, has_dates=False) for name, each in facts.items()}
-            targets, classes = self._targets([facts[name] for name in taught])
+            targets, classes = self._targets([facts[name] for name in learnt])
             schema = stored or Schema(self._inputs({name: facts[name] for name in rest}))
             schema = replace(schema, labels=targets)
         if request.model.fills_gaps or request.fill_missing:
             schema = replace(schema, gaps="keep" if request.model.fills_gaps else "fill")
-        why = (
-            "on a model that has stored how its columns are read"
-            if stored
-            else "with these columns and this model"
-        )
-        self.notes += [
-            f"{flag} has no effect {why}." for flag in unused_on_table(self._table, schema, request)
-        ]
+        why = "with these columns and this model"
+        if stored:
+            why = "on a model that has stored how its columns are read"
+        for flag in _unused_flags(self._table, schema, request):
+            self.notes.append(f"{flag} has no effect {why}.")
         return schema, classes
 
     def _label_names(self) -> list[str]:
@@ -117,7 +110,7 @@ class Planner:
         if label.name in self._categorical or not label.is_numeric or request.class_names:
             return True
         if label.words:
-            raise _mixed(label)
+            raise _mixed_column_error(label)
         if request.targets or request.classes:
             return request.targets != "values"
         if len(label.counts) > label.most:
@@ -129,7 +122,7 @@ class Planner:
         numbers = [number for number in map(whole_number, keys) if number is not None]
         if len(numbers) == len(keys):
             return look_like_classes(numbers, label.rows)
-        padded = any(re.fullmatch(r"0[0-9]+", key) for key in keys)  # as only codes are
+        padded = any(re.fullmatch(r"0[0-9]+", key) for key in keys)  # Only codes have leading zeros.
         return padded and len(keys) <= min(_FEW_CATEGORIES, label.rows // 2)
 
     def _inputs(self, facts: Mapping[str, Facts]) -> tuple[Column, ...]:
@@ -177,7 +170,7 @@ class Planner:
         if request.text or request.tokenizer or (request.like and request.like.kind == "text"):
             wanted = True
         elif wanted is None:
-            wanted = any(each.characters >= _PROSE_CHARACTERS * each.rows for each in _worded(facts))
+            wanted = any(each.characters >= _PROSE_CHARACTERS * each.rows for each in _textual(facts))
         if not wanted:
             return []
         texts = self._texts_or_longest(facts)
@@ -194,16 +187,16 @@ class Planner:
         if self._request.text:
             return [self._table.require(name, "--text names") for name in self._request.text]
         usual = [name for name in map(self._table.find, _USUAL_TEXTS) if name in facts]
-        worded = _worded(facts)
+        textual = _textual(facts)
         if len(usual) == 1 and usual[0]:
             return [usual[0]]
-        if not worded:
+        if not textual:
             dates = [name for name, each in facts.items() if each.is_dates]
             but = f" (the cells of {listed(dates)} are dates)" if dates else ""
             raise DataError(
                 f"The model takes text, but no column holds any{but}. Use mlp, or give --text COLUMN."
             )
-        return [max(worded, key=lambda each: each.characters).name]
+        return [max(textual, key=lambda each: each.characters).name]
 
     def _feature(self, facts: Facts) -> Column | None:
         name, forced = facts.name, facts.name in self._categorical
@@ -212,14 +205,13 @@ class Planner:
             return None if unnamed else self._leave_out(name, "has no values")
         if facts.is_numeric and not forced:
             if facts.words:
-                raise _mixed(facts)
-            if _ROW_NUMBER.fullmatch(name) and (unnamed or (facts.counts_up and facts.rows > 1)):
+                raise _mixed_column_error(facts)
+            if _ROW_NUMBER.fullmatch(name) and (unnamed or (facts.is_increasing and facts.rows > 1)):
                 return None if unnamed else self._leave_out(name, "only numbers the rows")
             return self._numbers(facts, scaled=self._standardize)
         if facts.is_dates and not forced:
-            return self._leave_out(
-                name, "holds dates or times", " To use them, add columns such as the weekday."
-            )
+            advice = " To use them, add columns such as the weekday."
+            return self._leave_out(name, "holds dates or times", advice)
         groups = distinct_names(facts.counts, by_value=self._request.old_guesses)
         if not forced and _are_measures(groups):
             raise DataError(
@@ -258,12 +250,12 @@ class Planner:
         return None
 
 
-def _worded(facts: Mapping[str, Facts]) -> list[Facts]:
+def _textual(facts: Mapping[str, Facts]) -> list[Facts]:
     return [each for each in facts.values() if each.words and not each.is_numeric and not each.is_dates]
 
 
 def _are_measures(texts: Iterable[str]) -> bool:
-    """As "12.5 kg" and "$7" are, but not "1st", "2nd" and "3rd"."""
+    """Whether most texts are numbers with a unit, such as "12.5 kg" or "$7", but not "1st" and "2nd"."""
     filled = [text for text in texts if text]
     measures = [text for text in filled if _MEASURE.fullmatch(text)]
     units = {re.sub(r"[\d.,\s+-]", "", text) for text in measures} - {""}
@@ -272,10 +264,31 @@ def _are_measures(texts: Iterable[str]) -> bool:
     return 2 * len(measures) > len(filled) > 2 and alike
 
 
-def _mixed(facts: Facts) -> DataError:
+def _mixed_column_error(facts: Facts) -> DataError:
     marks = decimal_marks(facts.first_word)
     way_out = f"--decimal {marks[0]}" if marks else "--drop or --categorical with the column's name"
     return DataError(
         f"{facts.first_place} holds {listed([facts.first_word])}, but the column's other cells are mostly "
         f"plain numbers. Correct the cell, or give {way_out}."
     )
+
+
+def _unused_flags(table: Table, schema: Schema, request: Request) -> Iterator[str]:
+    """Yields the flags that the schema contradicts. Repeating those of the training run is fine."""
+    columns = (*schema.columns, *schema.labels)
+    kinds = {table.find(column.name): column.kind for column in columns}
+    for flag, names, wanted in (
+        ("--text", request.text, ("text", "string")),
+        ("--categorical", request.categorical, ("category", "string", None)),
+        ("--drop", request.drop, (None,)),
+    ):
+        for name in names:
+            found = table.named(name)
+            if (kinds.get(found) if found else None) not in wanted:
+                yield f"{flag} {name}"
+    scaled = any((column.mean, column.std) != (0, 1) for column in columns)
+    if request.standardize not in (None, scaled):
+        yield "--standardize" if request.standardize else "--no-standardize"
+    has_numbers = any(column.kind in ("number", "integer") for column in schema.columns)
+    if request.fill_missing and not (has_numbers and schema.gaps == "fill"):
+        yield "--fill-missing"

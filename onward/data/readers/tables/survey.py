@@ -13,7 +13,7 @@ from onward.data.labels import key_of, value_key
 from onward.data.readers.tables.cells import as_strings, distinct, read_numbers
 from onward.data.readers.tables.dates import are_dates
 from onward.data.readers.tables.table import Chunk, Table, no_rows
-from onward.data.samples import Array
+from onward.ir import Array
 
 LARGEST_NUMBER = float(np.finfo(np.float32).max)
 MOST_CATEGORIES = 1000
@@ -22,7 +22,7 @@ _CODE_SAMPLE = 4096
 
 @dataclass
 class Facts:
-    """`counts` holds the column's different texts, and stops growing soon after there are `most`."""
+    """Running statistics of one column. `counts` stops growing soon after it has `most` distinct texts."""
 
     name: str
     most: int
@@ -33,7 +33,7 @@ class Facts:
     first_word: str = ""
     first_place: str = ""
     has_dates: bool = False
-    counts_up: bool = True
+    is_increasing: bool = True
     equal_codes: tuple[str, ...] = ()  # such as 1.1 and 1.10, among the first rows
     smallest: float = math.inf
     largest: float = -math.inf
@@ -60,9 +60,8 @@ class Facts:
 
     @property
     def std(self) -> float:
-        return (
-            1.0 if self.smallest >= self.largest else _rounded(math.sqrt(self._squares / self.numbers)) or 1.0
-        )
+        varies = self.smallest < self.largest
+        return (_rounded(math.sqrt(self._squares / self.numbers)) or 1.0) if varies else 1.0
 
     def add(self, chunk: Chunk, decimal: str, *, counted: bool) -> None:
         cells = chunk.columns[self.name]
@@ -84,7 +83,9 @@ class Facts:
     def _add_numbers(self, values: Array) -> None:
         if not len(values):
             return
-        self.counts_up = self.counts_up and values[0] > self.largest and bool((np.diff(values) > 0).all())
+        self.is_increasing = (
+            self.is_increasing and values[0] > self.largest and bool((np.diff(values) > 0).all())
+        )
         self.smallest, self.largest = min(self.smallest, values.min()), max(self.largest, values.max())
         mean, total = float(values.mean()), self.numbers + len(values)
         shift = mean - self._mean
@@ -98,7 +99,7 @@ class Facts:
 
 
 def survey(table: Table, names: Collection[str], counted: Mapping[str, int]) -> dict[str, Facts]:
-    """Columns of numbers have their different values counted only if they are in `counted`, up to so many."""
+    """`counted` names the numeric columns whose distinct values are counted too, with a limit for each."""
     facts = {name: Facts(name, counted.get(name, 2 * MOST_CATEGORIES)) for name in names}
     rows = 0
     for chunk in table.chunks():
@@ -121,5 +122,5 @@ def _equal_codes(cells: pa.Array, values: Array) -> tuple[str, ...]:
 
 
 def _rounded(number: float) -> float:
-    """Without the last digits, which depend on where the chunks end."""
+    """Drops the last digits, which depend on where the chunks end."""
     return float(f"{number:.12g}")

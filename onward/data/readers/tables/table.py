@@ -1,4 +1,4 @@
-"""A table as every format gives it: named columns, in chunks of rows."""
+"""The interface that every table format implements: named columns, read in chunks of rows."""
 
 import re
 import unicodedata
@@ -19,7 +19,7 @@ _SPACING = re.compile(r"[\s_.\-\ufeff]+")
 
 @dataclass(frozen=True)
 class Chunk:
-    """Columns of strings or numbers, and the number that the file gives each row."""
+    """Columns of strings or numbers. `numbers` has each row's line or row number, for messages."""
 
     columns: dict[str, pa.Array]
     numbers: Sequence[int]
@@ -53,7 +53,7 @@ class Table:
         return name.strip() if len(found) > 1 else next(iter(found), None)
 
     def named(self, name: str) -> str | None:
-        """The column that a flag means. That may also give a column's number, from 1."""
+        """Like `find`, but for the value of a flag, which may also be a column's number from 1."""
         found = self.find(name)
         if found is None and re.fullmatch(r"[1-9][0-9]{0,8}", name):
             return next(iter(self.names[int(name) - 1 :]), None)
@@ -77,6 +77,7 @@ class Table:
 
 
 def name_key(name: str) -> str:
+    """Normalises a column's name, so that letter case, spaces and punctuation do not matter."""
     return _SPACING.sub("", unicodedata.normalize("NFKC", name).casefold())
 
 

@@ -13,16 +13,17 @@ from onward.data.readers.spool import Spool
 from onward.data.readers.tables.cells import as_strings, distinct, read_numbers, yes_no_as_numbers
 from onward.data.readers.tables.survey import LARGEST_NUMBER
 from onward.data.readers.tables.table import Chunk, Table
-from onward.data.samples import UNNAMED_INPUT, Array, LazyRows
+from onward.data.samples import UNNAMED_INPUT, LazyRows
 from onward.data.schema import Column, Gaps, Schema
 from onward.data.tokenizer import Encoder, Text, TokenRows
 from onward.errors import DataError
+from onward.ir import Array
 
 _UNKNOWN = -1
 
 
-class Encoding:
-    """`notes` gathers what the user should be told, once for each column."""
+class Converter:
+    """Collects the converted rows. `notes` holds warnings for the user, at most one for each column."""
 
     def __init__(self, table: Table, schema: Schema, encoder: Encoder | None) -> None:
         self._table, self._schema = table, schema
@@ -77,7 +78,7 @@ class Encoding:
         return np.array(numbers, np.int64)[codes]
 
     def _values(self, chunk: Chunk, column: Column) -> Array:
-        """Numbers, or for each text its place among the categories or strings."""
+        """Returns the numbers, or for each text its index among the categories or strings."""
         name = self._names[column.name]
         if column.kind in ("number", "integer"):
             values = self._numbers(chunk, column, name, self._schema.gaps)
@@ -123,7 +124,7 @@ class Encoding:
 
 
 class _OneHot:
-    """Spreads each category's number over its columns. An unknown one leaves them all zero."""
+    """Expands category indices to one-hot columns. An unknown category leaves them all zero."""
 
     def __init__(self, columns: Sequence[Column]) -> None:
         widths = np.array([column.width for column in columns])

@@ -4,8 +4,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from onward.data import Samples, batches, load_dataset, samples
-from onward.data import prefetch as overlap
+from onward.data import Samples, batches, load_dataset, order, samples
 from onward.data.readers import spool
 from onward.data.readers.tables import delimited
 from onward.data.samples import LazyRows
@@ -32,7 +31,7 @@ def test_mapped_and_overlapped_data_gives_the_same_batches_and_resumes(tmp_path,
     path = write(tmp_path, SETS[name]) / name
     expected = epoch(load_dataset(path).train)
     monkeypatch.setattr(spool, "IN_MEMORY_BYTES", 8)
-    monkeypatch.setattr(overlap, "SLOW_SECONDS", 0)
+    monkeypatch.setattr(order, "SLOW_SECONDS", 0)
     mapped = load_dataset(path).train
     np.testing.assert_equal(epoch(mapped), expected)
     np.testing.assert_equal(epoch(mapped, start=4), expected[2:])
@@ -67,7 +66,7 @@ def test_a_subset_of_a_subset_keeps_rows_and_targets_together():
 
 @pytest.mark.parametrize(("slow_seconds", "threads"), [(0, 2), (1e9, 1)])
 def test_only_slow_loading_gets_a_thread(monkeypatch, slow_seconds, threads):
-    monkeypatch.setattr(overlap, "SLOW_SECONDS", slow_seconds)
+    monkeypatch.setattr(order, "SLOW_SECONDS", slow_seconds)
     seen = set()
 
     def read(rows):

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 from onward.data import DataInfo, load_dataset
+from onward.data.readers.limits import MAX_COLUMNS
 from onward.data.readers.tables import delimited
 from onward.errors import DataError, OnwardWarning
 from tests.data.formats import PLANTS, csv_text, everything, json_lines, parquet, records, write
@@ -195,3 +196,21 @@ def test_an_ambiguous_mark_is_asked_for(load):
 def test_faults_name_the_file_and_the_place(load, content, message):
     with pytest.raises(DataError, match=rf"set\.csv: .*{message}"):
         load(content, label="kind")
+
+
+def test_a_text_may_hold_more_commas_than_a_table_may_have_columns(load):
+    data = load(f"text\tlabel\n{'a,' * MAX_COLUMNS}a\tp\nb\tq\n", "set.tsv", text="text")
+    assert data.info.vocabulary.words == ("a", "b")
+
+
+@pytest.mark.parametrize("last", ['"fern', '"fern" or moss', '"fern"",'])
+def test_a_bad_quote_in_the_last_column_does_not_swallow_rows(load, last):
+    with pytest.raises(DataError, match="Line 7 has a quotation mark"):
+        load("".join([HEADER, *ROWS[:5], f"7.0,clay,{last}\n", *ROWS[:2]]), label="kind")
+
+
+def test_ragged_rows_are_found_after_cells_of_several_lines(load):
+    content = 'a,y\n1,"p\n\nq"\n# note\n2,r, ,""\n3,r\n'
+    assert rows_of(load(content, standardize=False)).ravel().tolist() == [1, 2, 3]
+    with pytest.raises(DataError, match="Line 8 has 3 cells"):
+        load(content + '4,r,"x,"\n')
