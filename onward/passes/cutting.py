@@ -13,7 +13,7 @@ from onward.passes.distributed.ordering import KEPT
 
 _Goals = dict[str, Value]
 # Opening a session is quadratic: ONNX Runtime searches the graph's inputs and outputs once for each node.
-MOST_NODES = 10_000
+MAX_NODES = 10_000
 
 
 def cut(graph: Graph) -> list[Graph | Collective]:
@@ -23,7 +23,7 @@ def cut(graph: Graph) -> list[Graph | Collective]:
     """
     stages: list[Graph | Collective] = []
     for stage in _at_collectives(graph):
-        if isinstance(stage, Graph) and len(stage.nodes) > MOST_NODES:
+        if isinstance(stage, Graph) and len(stage.nodes) > MAX_NODES:
             stages += _in_parts(stage, f"part/{len(stages)}")
         else:
             stages.append(stage)
@@ -32,7 +32,7 @@ def cut(graph: Graph) -> list[Graph | Collective]:
 
 def _in_parts(graph: Graph, prefix: str) -> list[Graph | Collective]:
     """Splits the nodes in order. State is written in the first part after which nothing reads it."""
-    count = math.ceil(len(graph.nodes) / MOST_NODES)
+    count = math.ceil(len(graph.nodes) / MAX_NODES)
     part_of = {node: i * count // len(graph.nodes) for i, node in enumerate(graph.nodes)}
     ready = {y: part_of[y.node] if y.node and _is_passed_on(y) else count - 1 for y in graph.outputs.values()}
     last_read = dict(ready)

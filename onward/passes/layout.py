@@ -36,7 +36,7 @@ def split_transpose(x: Value) -> tuple[Value, Shape]:
     return (node.operands[0], _permutation(node)) if node else (x, tuple(range(x.ndim)))
 
 
-def lies_by_columns(x: Value) -> bool:
+def is_column_major(x: Value) -> bool:
     """Whether `x` is a transpose whose matrices are column-major in memory."""
     return x.ndim > 1 and split_transpose(x)[1][-2] == x.ndim - 1
 

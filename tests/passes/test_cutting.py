@@ -36,7 +36,7 @@ def test_state_is_not_written_before_a_later_segment_has_read_it():
 
 
 def test_parts_write_state_only_after_its_views_and_copies_were_read(monkeypatch):
-    monkeypatch.setattr(cutting, "MOST_NODES", 1)
+    monkeypatch.setattr(cutting, "MAX_NODES", 1)
     a, b, c = (placeholder(VECTOR) for _ in range(3))
     square, next_a, next_b = a.reshape((2, 2)), op.Exp(a), op.Neg(b)
     outputs = {"next.a": next_a, "next.b": next_b, "next.c": b, "y": op.Sin(square) + op.Cos(square)}

@@ -29,4 +29,4 @@ def _backward(
 def _weights(node: Node, q: Value, k: Value, mask: Value | None = None) -> Value:
     scores = (q * node.attrs["scale"]) @ k.mT
     weights = op.Softmax(scores if mask is None else scores + mask, axis=-1)
-    return op.Where(op.IsNaN(weights), 0, weights) if node.attrs["mends"] else weights
+    return op.Where(op.IsNaN(weights), 0, weights) if node.attrs["zero_nan_rows"] else weights

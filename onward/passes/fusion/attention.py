@@ -73,7 +73,7 @@ def _fused(found: _Attention, last: Node, new: dict[Value, Value]) -> Value:
         parts = [new[x] for x in masking.operands]
         parts[found.scores_at] = constant(0, q.dtype)
         mask = op.Where(*parts) if masking.op == "Where" else parts[1 - found.scores_at]
-    result = attention(q, k, v, mask, found.scale * q_scale * k_scale, mends=found.zero_nan_rows)
+    result = attention(q, k, v, mask, found.scale * q_scale * k_scale, zero_nan_rows=found.zero_nan_rows)
     return result.reshape(last.outputs[0].shape)
 
 

@@ -54,7 +54,7 @@ def test_a_step_from_another_thread_updates_once():
 
 def test_a_segment_that_fails_does_not_repeat_those_before_it(monkeypatch):
     refusals = iter([None, None, "refused"])
-    monkeypatch.setattr(cutting, "MOST_NODES", 30)
+    monkeypatch.setattr(cutting, "MAX_NODES", 30)
     monkeypatch.setattr(kernel_faults, "refusal_under_capture", lambda graph: next(refusals, None))
     with stand_in_gpu() as gpu:
         assert assert_trains_as_the_cpu("refused") == 1

@@ -95,7 +95,7 @@ def test_a_model_with_batch_norm_trains_alike_under_every_plan(options):
 def test_a_long_step_in_parts_gives_the_same_bits(monkeypatch, most, options):
     whole, parted = (trainer_of(deep_cnn(), optim.Adam(), **options) for _ in range(2))
     losses = [float(whole.step(IMAGES[:8], LABELS[:8])) for _ in range(4)]
-    monkeypatch.setattr(cutting, "MOST_NODES", most)
+    monkeypatch.setattr(cutting, "MAX_NODES", most)
     assert [float(parted.step(IMAGES[:8], LABELS[:8])) for _ in range(4)] == losses
     assert_same_weights(whole.model, parted.model, 0)
     assert all(len(step.program.stages) > 2 for step in parted._stepper.jit.cache.values())

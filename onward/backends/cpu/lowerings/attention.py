@@ -88,7 +88,7 @@ def _call(
     layouts = *(x.layout for x in operands), mask_layout, *written, *[_UNUSED] * (3 - len(written))
     sizes = arguments(
         *(math.prod(batch), queries, keys, size, value_size, parts, backward, mask is not None),
-        *(node.attrs["mends"], float(node.attrs["scale"]), floats, packed, stride),
+        *(node.attrs["zero_nan_rows"], float(node.attrs["scale"]), floats, packed, stride),
         *(x.data.size for x in operands),
         *(table for layout in layouts for table in layout),
         *(np.arange(_KEYS), np.arange(held_queries) * stride),

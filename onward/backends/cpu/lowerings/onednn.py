@@ -16,7 +16,7 @@ from onward.ir.ops.gradients import AGAIN
 from onward.ir.ops.kernel import Kernel, call_kernel, kernel_of
 from onward.ir.schema import RESHAPES
 from onward.ir.types import BFLOAT16, FLOAT32
-from onward.passes.layout import lies_by_columns, transposed
+from onward.passes.layout import is_column_major, transposed
 
 _REARRANGING = ("Expand", "Slice", "Transpose", *RESHAPES)
 MIN_FOR_BFLOAT16 = 16  # of each of a matmul's three sizes
@@ -105,7 +105,7 @@ def multiply(machine: Machine, a: Value, b: Value) -> Value | None:
 
 def _matrices(x: Value) -> tuple[Value, Tensor]:
     """oneDNN's fast kernels read dense matrices, row-major or column-major."""
-    is_flipped = lies_by_columns(x)
+    is_flipped = is_column_major(x)
     data = transposed(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)) if is_flipped else x
     shape = (math.prod(x.shape[:-2]), *data.shape[-2:])
     return data, Tensor.stored(shape, (0, 2, 1) if is_flipped else None)

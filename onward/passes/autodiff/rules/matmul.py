@@ -2,7 +2,7 @@
 
 from onward.ir import Value, op
 from onward.passes.autodiff.registry import define
-from onward.passes.layout import lies_by_columns
+from onward.passes.layout import is_column_major
 
 
 def _as_matrices(g: Value, a: Value, b: Value) -> tuple[Value, Value, Value]:
@@ -24,7 +24,7 @@ def _matmul_right(g: Value, y: Value, a: Value, b: Value) -> Value:
     if right.ndim == 2:  # one matmul over all rows, instead of a batched matmul and a sum
         left, g = op.Flatten(left, axis=-1), op.Flatten(g, axis=-1)
     # A gradient with the memory layout of `b` needs no transpose before the optimizer.
-    product = (g.mT @ left).mT if lies_by_columns(_before_scaling(b)) else left.mT @ g
+    product = (g.mT @ left).mT if is_column_major(_before_scaling(b)) else left.mT @ g
     return product.sum_to(right.shape).reshape(b.shape)
 
 

@@ -14,7 +14,7 @@ def sample(batch, mask):
 
     def build(q, k, v):
         bias = None if allowed is None else constant(np.where(allowed, 0, -np.inf), np.float32)
-        return attention(q, k, v, bias, 0.7, mends=mask == "a blind query")
+        return attention(q, k, v, bias, 0.7, zero_nan_rows=mask == "a blind query")
 
     def reference(q, k, v):
         return F.scaled_dot_product_attention(
