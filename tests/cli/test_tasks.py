@@ -164,6 +164,12 @@ def test_fit_with_another_loss_drops_the_stored_task(onward, labels):
     assert stored_task("again") is None
 
 
+def test_a_new_head_in_python_drops_the_stored_task(onward, labels):
+    onward("train mlp weight.csv", QUICK)
+    library.export(library.load("run/model.onnx").new_head(3), "three.onnx")
+    assert list(table(onward("predict three.onnx weight.csv").out)[0]) == ["row", "label", "probability"]
+
+
 def test_a_new_task_needs_only_its_class_and_a_place_in_the_table(onward, monkeypatch):
     class Sums(Regress):
         name, losses = "sums", {"gap": library.nn.L1Loss}

@@ -21,7 +21,8 @@ from tests.data.formats import csv_text, npy, parquet, picture, write, zipped
 SPARE_BYTES = 1 << 29
 CAPPED = """
 import contextlib, io, json, resource, sys
-import onward.cli.catalog, onward.data.readers.folders, onward.data.readers.tables, onward.cli.jobs
+import onward.data.readers.folders, onward.data.readers.tables
+from onward.cli.jobs import files, inference, training
 from onward.cli import main
 
 with open("/proc/self/statm") as file:
