@@ -8,6 +8,7 @@ from typing import Any
 
 from onward.data import Dataset, Samples
 from onward.errors import DataError, OnwardError
+from onward.frontend.imported.pretrained import is_pretrained
 from onward.frontend.optim import FineTune
 from onward.training.checkpoint.run import Run
 from onward.training.checkpoint.run_folder import RunFolder
@@ -36,8 +37,12 @@ def fit(
     metadata: Mapping[str, str] | None = None,
     about: str | None = None,
     notes: Mapping[str, Any] | None = None,
+    pretrained: bool | None = None,
 ) -> list[Metrics]:
-    """`about` names the model and the data in the report. `notes` go into each checkpoint."""
+    """`about` names the model and the data in the report. `notes` go into each checkpoint.
+
+    `pretrained` is the result of `is_pretrained`, if the caller has it already.
+    """
     for option in ("resume", "tensorboard"):
         if getattr(plan, option) and out is None:
             raise OnwardError(f"`{option}` needs `out`, the folder of the run.")
@@ -69,11 +74,12 @@ def fit(
         report = Report(folder, subject, plan)
         run = Run(stepper, folder, train, _settings(stepper, plan), metadata, report, notes or {})
     display = Display(plan.epochs, train.length, quiet=quiet)
-    loop = Loop(stepper, train, held_out, plan, run, display)
+    pretrained = is_pretrained(stepper.model) if pretrained is None else pretrained
+    loop = Loop(stepper, train, held_out, plan, run, display, pretrained=bool(pretrained))
     if not isinstance(stepper.optimizer, FineTune):
         return loop.run(lambda _: nullcontext())
-    rereadable = not isinstance(data, Iterator)
-    return loop.run(partial(fine_tuning, stepper, train, plan, rereadable=rereadable, say=display.say))
+    recipe = partial(fine_tuning, stepper, train, plan, looks_random=pretrained is False, say=display.say)
+    return loop.run(partial(recipe, rereadable=not isinstance(data, Iterator)))
 
 
 def _feeds(stepper: Stepper, data: Any, val: Any, plan: Plan) -> tuple[Feed, Feed | None]:

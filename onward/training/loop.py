@@ -37,8 +37,17 @@ class Loop:
     """The ranks decide together when to save and when to stop, by one small all-reduce after each update."""
 
     def __init__(
-        self, stepper: Stepper, train: Feed, val: Feed | None, plan: Plan, run: Run | None, display: Display
+        self,
+        stepper: Stepper,
+        train: Feed,
+        val: Feed | None,
+        plan: Plan,
+        run: Run | None,
+        display: Display,
+        *,
+        pretrained: bool,
     ) -> None:
+        self._pretrained = pretrained
         self._stepper, self._world = stepper, stepper.world
         self._train, self._val, self._plan, self._run, self._display = train, val, plan, run, display
         self._progress = Progress(earlier_epochs=stepper.epochs, updates=stepper.updates)
@@ -55,7 +64,7 @@ class Loop:
     def run(self, recipe: Callable[[Progress], AbstractContextManager[None]]) -> list[Metrics]:
         """`recipe` takes the progress that the run starts from, and returns a context for the epochs."""
         # A resumed run is compared with the model before it was restored, and a new one with its fitted head.
-        new_verdict = partial(Verdict, self._stepper, self._train, self._val)
+        new_verdict = partial(Verdict, self._stepper, self._train, self._val, pretrained=self._pretrained)
         before_restoring = new_verdict() if self._plan.resume else None
         found = None
         with ExitStack() as stack:

@@ -5,7 +5,7 @@ from collections import deque
 
 import numpy as np
 
-from onward.frontend.imported.pretrained import is_pretrained, moving_statistics
+from onward.frontend.imported.pretrained import moving_statistics
 from onward.frontend.nn.module import host_target
 from onward.frontend.optim import FineTune
 from onward.ir import Array
@@ -27,7 +27,7 @@ _LOSS_MARGIN = 0.02
 class Verdict:
     """Scores a fixed sample of rows before and after training. The user's own batches are not reread."""
 
-    def __init__(self, stepper: Stepper, train: Feed, val: Feed | None) -> None:
+    def __init__(self, stepper: Stepper, train: Feed, val: Feed | None, *, pretrained: bool) -> None:
         self._stepper, self._val = stepper, val
         self._recent: deque[Array] = deque(maxlen=_RECENT_BATCHES)
         self._watched: RowFeed | None = None
@@ -37,7 +37,7 @@ class Verdict:
         self._is_weighted = any(
             getattr(self._loss, name, None) is not None for name in ("weight", "pos_weight")
         )
-        self._was_pretrained = is_pretrained(stepper.model)
+        self._was_pretrained = pretrained
         if rows := next((feed.samples for feed in (val, train) if isinstance(feed, RowFeed)), None):
             size = inference_batch_size(rows, stepper.world.world_size)
             count = math.ceil(_WATCHED_ROWS / (step := size * stepper.world.world_size)) * step

@@ -78,6 +78,15 @@ def test_other_flags_change_their_part_of_the_recipe(onward, photos):
     assert (stored()["mean"], stored()["std"]) == (None, [2])
 
 
+@pytest.mark.parametrize("flags", ["", "--lr 0.005"])
+def test_the_weights_are_tested_for_randomness_once(onward, photos, monkeypatch, flags):
+    calls = []
+    for module in ("onward.cli.jobs.sources", "onward.training.fit"):
+        monkeypatch.setattr(f"{module}.is_pretrained", lambda model: calls.append(model) or True)
+    onward("train", pretrained.write("net.onnx"), photos, QUICK, "--limit 16 --std 1", flags)
+    assert len(calls) == 1
+
+
 def test_random_weights_train_from_scratch(onward, photos):
     shown = onward("train", pretrained.write("net.onnx", trained=False), photos, QUICK).out
     assert "SGD at lr 0.005, batch 64" in shown

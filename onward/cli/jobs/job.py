@@ -46,6 +46,7 @@ class Job:
     summary: list[summary.Line]
     folder: Path
     notes: dict[str, Any]  # stored in each checkpoint, so that a resumed run makes the same choices
+    pretrained: bool | None  # None leaves the test to `fit`
 
 
 def set_up(options: TrainOptions, *, automatic: bool) -> Job:
@@ -87,7 +88,9 @@ def set_up(options: TrainOptions, *, automatic: bool) -> Job:
     lines = [*summary.of_model(source.name, model), *summary.of_data(data, ready), *found]
     lines += summary.of_step(trainer, objective, size)
     notes |= {"mean": card.mean, "std": card.std}
-    return Job(name, trainer, ready, card, size, options.epochs or recipes[0].epochs, lines, folder, notes)
+    epochs = options.epochs or recipes[0].epochs
+    pretrained = source.is_pretrained if automatic and not step.tuning.weights else None
+    return Job(name, trainer, ready, card, size, epochs, lines, folder, notes, pretrained)
 
 
 def _run_folder(name: str, run: RunOptions) -> Path:
@@ -117,7 +120,7 @@ def _choices(
         notes["recipe"] = False
     elif "recipe" not in notes:
         # With `automatic`, the only optimizer that can have been named is the recipe's.
-        notes["recipe"] = bool(step.optimizer.optimizer) or source.is_pretrained
+        notes["recipe"] = bool(step.optimizer.optimizer or source.is_pretrained)
     return notes
 
 

@@ -52,8 +52,8 @@ class ModelSource:
             self.card = self.card.with_other_output(tuning.classes)
 
     @cached_property
-    def is_pretrained(self) -> bool:
-        return bool(self._file and is_pretrained(self._file))
+    def is_pretrained(self) -> bool | None:
+        return is_pretrained(self._file) if self._file else None
 
     def with_files_beside(self, data_name: str, reading: DataOptions, *, fine_tunes: bool) -> DataOptions:
         """Takes a pretrained file's tokenizer or image size from its folder, unless they are known."""

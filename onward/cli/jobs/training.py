@@ -44,7 +44,6 @@ def train(options: TrainOptions) -> None:
     )
     console = plain_console(quiet=run.quiet or world.global_rank > 0)
     summary.show(console, [*job.summary, *summary.of_recipe(optimizer), ("out", str(folder))])
-    metadata, verbose = card.to_metadata(), not run.quiet
     with (
         suggesting_image_size(stepper.model, job.data),
         dumping_passes(None if world.global_rank else run.dump_passes),
@@ -55,10 +54,11 @@ def train(options: TrainOptions) -> None:
             None,
             plan,
             folder,
-            verbose=verbose,
-            metadata=metadata,
+            verbose=not run.quiet,
+            metadata=card.to_metadata(),
             about=job.name,
             notes=job.notes,
+            pretrained=job.pretrained,
         )
     console.print(f"The curves are in {folder / REPORT_FILE}.")
     if (folder / WEIGHTS_FILE).exists() and not (folder / MODEL_FILE).exists():

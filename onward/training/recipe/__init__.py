@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from onward.errors import OnwardWarning
-from onward.frontend.imported.pretrained import is_pretrained, moving_statistics
+from onward.frontend.imported.pretrained import moving_statistics
 from onward.frontend.optim import CosineDecay, Warmup
 from onward.frontend.optim.fine_tune import set_rates
 from onward.frontend.optim.schedules import Schedule
@@ -27,6 +27,7 @@ def fine_tuning(
     progress: Progress,
     *,
     rereadable: bool,
+    looks_random: bool,
     say: Callable[[str], None],
 ) -> Iterator[None]:
     """Wraps the epochs of a run. A resumed run has its head and its rates from the checkpoint."""
@@ -37,7 +38,7 @@ def fine_tuning(
         for statistic in statistics:
             statistic.frozen = True
         optimizer.schedule = own_schedule or _schedule(stepper, feed, plan, progress)
-        if not progress.updates and is_pretrained(model) is False:
+        if not progress.updates and looks_random:
             message = "The weights look random, and FineTune's rates are too low to train from scratch."
             warnings.warn(message, OnwardWarning, stacklevel=6)
         if rereadable and not progress.updates:
