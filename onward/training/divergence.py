@@ -19,11 +19,10 @@ from onward.ir import Value, op
 from onward.ir.graph import ancestors
 from onward.ir.types import FLOAT32
 from onward.training.checkpoint.snapshot import Arrays, capture, first_non_finite, restore
-from onward.training.feeds import RankBatch
+from onward.training.feeds import RankBatch, run_updates
 from onward.training.step.batch import HostBatch
 from onward.training.step.stepper import Stepper
 from onward.training.step.tracer import packed
-from onward.training.updates import run_updates
 
 _LOWER_RATE = "Lower the learning rate, clip the gradients, or check the scale of the data."
 

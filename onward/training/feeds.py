@@ -1,4 +1,4 @@
-"""Turns whatever `fit` and `evaluate` are given into this rank's batches."""
+"""Turns whatever `fit` and `evaluate` are given into this rank's batches, and feeds them to the step."""
 
 import hashlib
 import warnings
@@ -16,7 +16,9 @@ from onward.frontend.tensor.pytorch import is_from_torch
 from onward.ir import Array
 from onward.runtime import World
 from onward.training.preparation.stored import prepared_for
+from onward.training.score import Score
 from onward.training.signals import LoaderStopped, is_stopping
+from onward.training.step.stepper import Stepper
 
 _TARGET_KEYS = ("y", "target", "label", "labels")
 _FINGERPRINT_ROWS = 64
@@ -137,6 +139,22 @@ class BatchFeed:
 
 
 Feed = RowFeed | BatchFeed
+
+
+def run_updates(stepper: Stepper, stream: Iterable[RankBatch]) -> Iterator[tuple[list[RankBatch], Score]]:
+    """Trains, and yields each update's batches and all ranks' score on them. The last may have fewer."""
+    group: list[RankBatch] = []
+    score = Score()
+    for batch in stream:
+        latest = stepper.train(batch.x, batch.y)
+        score = score + latest if group else latest
+        group.append(batch)
+        if not stepper.pending_batches:
+            yield group, score
+            group = []
+    if group:
+        stepper.flush()
+        yield group, score
 
 
 def rows_or_batches(data: Any, model: Module) -> Samples | Iterable[Any]:

@@ -18,14 +18,13 @@ from onward.training.confusion import Confusion
 from onward.training.display import Display
 from onward.training.divergence import explain
 from onward.training.evaluation import score_feed
-from onward.training.feeds import Feed
+from onward.training.feeds import Feed, run_updates
 from onward.training.plan import Plan
 from onward.training.progress import Metrics, Progress, best_epoch
 from onward.training.score import Score
 from onward.training.signals import LoaderStopped, StopRequest, stop_for
 from onward.training.step.lazy_result import LateScore
 from onward.training.step.stepper import Stepper
-from onward.training.updates import run_updates
 from onward.training.verdict import Verdict
 
 # A failed step is replayed from the last snapshot, so these bound the wait and the batches that are held.
@@ -103,9 +102,10 @@ class Loop:
     def _epoch(self, verdict: Verdict) -> None:
         progress, confusion = self._progress, Confusion()
         self._clock = time.monotonic()
-        with self._display.epoch(len(progress.history) + 1, progress.place):
-            for group, score in run_updates(self._stepper, self._train.epoch(progress.order, progress.place)):
-                progress.place, self._example = group[-1].end, group[0].x
+        with self._display.epoch(len(progress.history) + 1, progress.position):
+            batches = self._train.epoch(progress.order, progress.position)
+            for group, score in run_updates(self._stepper, batches):
+                progress.position, self._example = group[-1].end, group[0].x
                 verdict.observe(group[0].y, score)
                 self._after_update(score)
             self._check_finite()
@@ -127,7 +127,7 @@ class Loop:
         known = earlier if isinstance(score, LateScore) else progress.score
         if not math.isfinite(known.total):
             self._raise_diverged()
-        self._display.advance(now, progress.place, known)
+        self._display.advance(now, progress.position, known)
         if stop or save or snapshot:
             self._checkpoint(save=bool(stop or save))
         if stop:
@@ -220,7 +220,7 @@ class Loop:
     def _raise_diverged(self) -> NoReturn:
         then = self._snapshot_progress
         cause = explain(
-            self._stepper, self._snapshot, then.updates, self._train.replay(then.order, then.place)
+            self._stepper, self._snapshot, then.updates, self._train.replay(then.order, then.position)
         )
         message = f"Training stopped in epoch {len(then.history) + 1}. {cause}"
         if self._run and self._run.folder.checkpoints.numbered():

@@ -1,7 +1,7 @@
 """How far a run has come, and which of its epochs was the best."""
 
 import math
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from onward.errors import OnwardError
@@ -22,7 +22,7 @@ class Progress:
     history: list[Metrics] = field(default_factory=list)
     kept_epoch: int = 0  # whose weights are kept as the best
     # Within the current epoch:
-    place: int = 0
+    position: int = 0  # a row offset, or a batch offset for the user's own batches
     score: Score = field(default_factory=Score)
     seconds: float = 0
 
@@ -43,15 +43,20 @@ class Progress:
                 "seconds": round(self.seconds, 3),
             },
         ]
-        self.place, self.score, self.seconds = 0, Score(), 0
+        self.position, self.score, self.seconds = 0, Score(), 0
         return self.history[-1]
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"score": {f.name: getattr(self.score, f.name) for f in fields(Score)}}
+        """Checkpoints call the position `place`."""
+        stored = vars(self) | {"score": {f.name: getattr(self.score, f.name) for f in fields(Score)}}
+        stored["place"] = stored.pop("position")
+        return stored
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Progress":
-        return replace(cls(**stored), score=Score(**stored["score"]))
+        values: dict[str, Any] = stored | {"position": stored["place"], "score": Score(**stored["score"])}
+        del values["place"]
+        return cls(**values)
 
 
 def best_epoch(history: list[Metrics], monitor: str) -> int:

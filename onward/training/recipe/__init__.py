@@ -61,7 +61,7 @@ def _schedule(stepper: Stepper, feed: Feed, plan: Plan, progress: Progress) -> S
         stepper.accumulate * stepper.world.world_size * (plan.batch_size if isinstance(feed, RowFeed) else 1)
     )
     per_epoch = math.ceil((feed.length or 0) / per_update)
-    first = progress.updates - len(progress.history) * per_epoch - math.ceil(progress.place / per_update)
+    first = progress.updates - len(progress.history) * per_epoch - math.ceil(progress.position / per_update)
     if not per_epoch:
         return Warmup(_SHORTEST_WARMUP)
     updates = plan.epochs * per_epoch

@@ -15,12 +15,11 @@ from onward.ir import Array
 from onward.training.baseline import constant_loss
 from onward.training.checkpoint.snapshot import capture, restore
 from onward.training.exchange.rank_checks import take_from_rank_zero
-from onward.training.feeds import Feed, RowFeed
+from onward.training.feeds import Feed, RowFeed, run_updates
 from onward.training.recipe.probe import Pair, Probe, Prober, draw_batches
 from onward.training.recipe.ridge import row_losses
 from onward.training.score import Score
 from onward.training.step.stepper import Stepper
-from onward.training.updates import run_updates
 
 _PROBED_ROWS = 2048
 _TRIAL_UPDATES, _SLOWDOWNS = 4, (1, 3, 9, 27, 81)
