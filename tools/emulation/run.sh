@@ -1,7 +1,7 @@
 #!/bin/bash
 # Runs the kernel calls of the native tests on an emulated processor with AVX-512 and bfloat16.
 # Usage, from the root of the repository: tools/emulation/run.sh BOCHS KERNEL [arguments for pytest]
-# docs/native.md says what BOCHS and KERNEL are, and which packages it needs.
+# CONTRIBUTING.md says what BOCHS and KERNEL are, and which packages it needs.
 set -euo pipefail
 bochs=$(realpath "$1") kernel=$(realpath "$2")
 shift 2
