@@ -1,6 +1,7 @@
 """Times a step on a GPU beside PyTorch eager's. Both get their batches from host memory.
 
 With --check, it checks the whole CUDA path instead, in under eight minutes and without a network.
+With --estimate, it counts the kernels and the memory traffic of two large steps, and needs no GPU.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import sys
 import time
 from fnmatch import fnmatch
 
+from benchmarks.gpu import estimate
 from benchmarks.gpu.runner import FAILED, Check, run_checks, table
 from benchmarks.gpu.timing import median_seconds, onward_step, torch_for, torch_step
 from benchmarks.workloads import WORKLOADS
@@ -32,7 +34,14 @@ def main(arguments=None):
     parser.add_argument(
         "--budget", type=float, default=460, metavar="SECONDS", help="for all checks together"
     )
+    parser.add_argument("--estimate", action="store_true", help="count kernels and bytes, without a GPU")
+    parser.add_argument("--json", action="store_true", help="with --estimate, print the totals as JSON")
     options = parser.parse_args(arguments)
+    if options.estimate:
+        estimate.report(as_json=options.json)
+        return 0
+    if options.json:
+        parser.error("--json goes with --estimate.")
     if options.check:
         if options.workloads != BUILT_IN or options.precision != "fp32":
             parser.error("with --check, choose by --only, as in --only 'parity * fp16'.")
