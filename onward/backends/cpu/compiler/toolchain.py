@@ -2,11 +2,7 @@
 
 import os
 import re
-import shlex
-import shutil
-import subprocess
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -14,23 +10,14 @@ from importlib import metadata
 from pathlib import Path
 
 from onward.backends.backend import BackendUnavailable
+from onward.backends.compiling.c_compiler import Compiler, find_c_compiler
 
 SOURCES = Path(__file__).parents[1] / "c"
 # Nothing here lets the compiler assume finite numbers or reorder a sum.
 _FLAGS = (
-    *("-std=gnu11", "-O2", "-march=native", "-fopenmp", "-fPIC", "-fvisibility=hidden", "-pipe"),
+    *("-march=native", "-fopenmp"),
     *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-fwrapv", "-Wno-psabi"),
 )
-
-
-@dataclass(frozen=True)
-class Compiler:
-    command: tuple[str, ...]
-    # Its predefined macros, which give its version and each feature of the processor that it will use.
-    macros: str
-
-    def defines(self, name: str) -> bool:
-        return f"#define {name} " in self.macros
 
 
 @dataclass(frozen=True)
@@ -40,33 +27,7 @@ class OneDnn:
 
 
 def find_compiler() -> Compiler:
-    """The variable CC names it, and ONWARD_CFLAGS adds flags."""
-    return _probe(os.environ.get("CC") or "cc", os.environ.get("ONWARD_CFLAGS", ""))
-
-
-def run_compiler(command: Sequence[str]) -> str:
-    try:
-        done = subprocess.run(command, input="", capture_output=True, text=True, errors="replace")
-    except OSError as error:
-        raise BackendUnavailable(f"{command[0]} does not start: {error.strerror}") from None
-    if done.returncode:
-        lines = done.stderr.splitlines() or [f"exit code {done.returncode}"]
-        reason = next((line for line in lines if "error" in line), lines[-1])
-        raise BackendUnavailable(f"{Path(command[0]).name} failed: {reason.strip()}")
-    return done.stdout
-
-
-@cache
-def _probe(name: str, extra_flags: str) -> Compiler:
-    try:
-        program, *own_flags = shlex.split(name)
-        flags = [*own_flags, *_FLAGS, *shlex.split(extra_flags)]
-    except ValueError:
-        raise BackendUnavailable("the variable CC or ONWARD_CFLAGS is not a command line") from None
-    if (path := shutil.which(program)) is None:
-        raise BackendUnavailable(f"there is no C compiler called {program}")
-    macros = run_compiler([path, *flags, "-dM", "-E", "-x", "c", "-"])
-    return Compiler((path, *flags), "\n".join(sorted(macros.splitlines())) + "\n")
+    return find_c_compiler(_FLAGS)
 
 
 @cache

@@ -5,7 +5,8 @@ import re
 import pytest
 
 from onward.backends.backend import BackendUnavailable
-from onward.backends.cpu.compiler.building import Unit, _included_by, build
+from onward.backends.compiling.c_compiler import included_by
+from onward.backends.cpu.compiler.building import Unit, build
 from onward.backends.cpu.compiler.toolchain import SOURCES, find_onednn
 from tests.backends.cpu.harness import needs_native
 from tests.launching import finish, start
@@ -37,7 +38,7 @@ def test_the_cache_key_covers_every_header_that_is_included():
     for path in SOURCES.rglob("*.[ch]"):
         source = path.read_text()
         for name in re.findall(r'#include "(.+)"', source):
-            assert (SOURCES / name).read_text() in _included_by(source), (path, name)
+            assert (SOURCES / name).read_text() in included_by(source, SOURCES), (path, name)
 
 
 def test_a_header_in_the_working_directory_is_not_taken_for_ours(compiles, tmp_path, monkeypatch):

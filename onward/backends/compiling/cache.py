@@ -1,0 +1,106 @@
+"""Compiles each source once, into a per-user cache."""
+
+import hashlib
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from filelock import FileLock, Timeout
+
+from onward.backends.backend import BackendUnavailable
+from onward.backends.compiling.cache_folder import OWN_FILE, is_private, private_folder
+from onward.runtime.cores import allowed_cores
+
+_KEPT_SECONDS = 30 * 24 * 3600
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+_Key = TypeVar("_Key")
+
+
+class Job(NamedTuple):
+    source: str
+    settings: Sequence[str]  # everything else that the result depends on
+    suffixes: tuple[str, str]  # of the source's file and of the result's
+    compile: Callable[[Path, Path], object]  # from the first file to the second
+
+
+def compiled(jobs: Mapping[_Key, Job], most_at_once: int | None = None) -> dict[_Key, Path]:
+    """The result of each job. Processes that start together share the work."""
+    try:
+        folder = private_folder()
+        paths = {key: folder / _file_name(job) for key, job in jobs.items()}
+        by_path = {paths[key]: job for key, job in jobs.items()}
+        for path in by_path:
+            with suppress(OSError):  # it is new, or the folder is read-only
+                os.utime(path)
+        missing = [path for path in by_path if not _is_intact(path)]
+        missing.sort(key=lambda path: -len(by_path[path].source))
+        cores = len(allowed_cores())
+        with ThreadPoolExecutor(min(cores, most_at_once or cores)) as pool:
+            # Compile the sources that no other process has locked first, then wait for the rest.
+            list(pool.map(lambda path: _compile(by_path[path], path, wait=False), missing))
+        for path in missing:
+            _compile(by_path[path], path, wait=True)
+        if missing:
+            _evict(folder)
+    except (OSError, RuntimeError) as error:
+        raise BackendUnavailable(f"the kernel cache cannot be used (ONWARD_KERNEL_CACHE): {error}") from None
+    return paths
+
+
+def content_of(path: Path) -> bytes:
+    """What the job wrote."""
+    return path.read_bytes()[:-_CHECKSUM_BYTES]
+
+
+def _file_name(job: Job) -> str:
+    return hashlib.sha256("\0".join([job.source, *job.settings]).encode()).hexdigest()[:32] + job.suffixes[1]
+
+
+def _evict(folder: Path) -> None:
+    """Deletes long-unused kernels. Other files are kept, since the user may have named any folder."""
+    by_key = defaultdict(list)
+    for path in folder.iterdir():
+        if own := OWN_FILE.fullmatch(path.name):
+            by_key[own["key"]].append(path)
+    for paths in by_key.values():
+        with suppress(OSError):  # another process has deleted them
+            if all(path.stat().st_mtime < time.time() - _KEPT_SECONDS for path in paths):
+                for path in paths:
+                    path.unlink()
+
+
+def _with_checksum(content: bytes, path: Path) -> bytes:
+    """Appends a checksum, which the loader ignores. It would crash on a corrupt or renamed file."""
+    return content + hashlib.sha256(path.name.encode() + content).digest()
+
+
+def _is_intact(path: Path) -> bool:
+    content = path.read_bytes() if path.exists() and is_private(path) else b""
+    return content == _with_checksum(content[:-_CHECKSUM_BYTES], path)
+
+
+def _compile(job: Job, path: Path, *, wait: bool) -> None:
+    try:
+        with FileLock(path.with_suffix(".lock"), timeout=-1 if wait else 0):
+            if not _is_intact(path):
+                _write(job, path)
+    except Timeout:
+        return
+
+
+def _write(job: Job, path: Path) -> None:
+    source, partial = path.with_suffix(job.suffixes[0]), path.with_suffix(f".{os.getpid()}.partial")
+    try:
+        source.write_text(job.source, "utf-8")
+        job.compile(source, partial)
+        partial.write_bytes(_with_checksum(partial.read_bytes(), path))
+        partial.chmod(0o700)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
