@@ -1,0 +1,1 @@
+"""Compiles the kernels of fused nodes, and has ONNX Runtime's CUDA provider launch them."""
