@@ -5,7 +5,8 @@ from onward.data.dataset import DataInfo, Dataset
 from onward.data.load import load_dataset
 from onward.data.order import batches, count_batches
 from onward.data.samples import Batch, Samples
-from onward.data.text import Vocabulary, read_texts
+from onward.data.text import read_texts
+from onward.data.vocabulary import Vocabulary
 
 __all__ = [
     "DATASETS",

@@ -11,8 +11,8 @@ from onward.data.held_out import Split
 from onward.data.readers.limits import MAX_ROW_BYTES
 from onward.data.samples import Samples
 from onward.data.schema import Schema
-from onward.data.text import Vocabulary
 from onward.data.tokenizer import Encoder, Tokenizer
+from onward.data.vocabulary import Vocabulary
 from onward.errors import DataError
 
 Kind = Literal["image", "text", "array"]

@@ -13,8 +13,8 @@ from onward.data.readers.arrays import IGNORED_LABEL, Targets
 from onward.data.readers.files import IMAGE_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES, warn
 from onward.data.readers.npz import load_arrays
 from onward.data.request import Form, Request
-from onward.data.text import Vocabulary
 from onward.data.unused import warn_unused
+from onward.data.vocabulary import Vocabulary
 from onward.errors import DataError
 
 _FORMS: dict[str, Form] = {

@@ -8,8 +8,8 @@ from typing import Literal
 
 from onward.data.dataset import DataInfo
 from onward.data.readers.arrays import IGNORED_LABEL, Targets
-from onward.data.text import Vocabulary
 from onward.data.tokenizer import DEFAULT_LENGTH, Encoder, Tokenizer
+from onward.data.vocabulary import Vocabulary
 
 Form = Literal["built-in", "arrays", "table", "images"]
 

@@ -15,7 +15,8 @@ from onward.data.readers.files import errors_about, opened
 from onward.data.readers.limits import MAX_TOKENIZER_BYTES
 from onward.data.readers.spool import Spool
 from onward.data.samples import UNNAMED_INPUT, LazyRows
-from onward.data.text import Vocabulary, check_length, decode_text
+from onward.data.text import decode_text
+from onward.data.vocabulary import Vocabulary, check_length
 from onward.errors import DataError
 from onward.ir import Array
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from onward.data import DataInfo
-from onward.data.text import PADDING
+from onward.data.vocabulary import PADDING
 from onward.errors import DataError, ShapeError
 from onward.frontend import nn
 from onward.frontend.tensor import Tensor

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from onward.data import Vocabulary, load_dataset, read_texts
-from onward.data.text import decode_text, tokenize
+from onward.data.text import decode_text
+from onward.data.vocabulary import tokenize
 from onward.errors import DataError, OnwardWarning
 
 

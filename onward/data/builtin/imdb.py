@@ -9,8 +9,9 @@ from onward.data.dataset import Dataset, describe_text
 from onward.data.order import shuffled
 from onward.data.request import Request
 from onward.data.samples import Samples
-from onward.data.text import USUAL_LENGTH, Vocabulary, decode_text
+from onward.data.text import decode_text
 from onward.data.tokenizer import TokenRows
+from onward.data.vocabulary import USUAL_LENGTH, Vocabulary
 from onward.ir import Array
 
 ARCHIVE = "aclImdb_v1.tar.gz"

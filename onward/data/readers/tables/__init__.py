@@ -17,8 +17,9 @@ from onward.data.readers.tables.table import Table, name_key, no_rows
 from onward.data.request import Request
 from onward.data.samples import Samples
 from onward.data.schema import Schema
-from onward.data.text import TextFile, Vocabulary
+from onward.data.text import TextFile
 from onward.data.tokenizer import Encoder, joined
+from onward.data.vocabulary import Vocabulary
 from onward.errors import DataError
 from onward.ir import Array
 
