@@ -12,6 +12,7 @@ from onward.errors import OnwardError
 from onward.ir import Array, Graph, TensorType, Value, array_of, constant, placeholder
 from onward.ir.bodies import inside_body
 from onward.ir.graph import NEXT
+from onward.ir.ops.random_mask import RandomKey
 from onward.ir.schema import RESHAPES
 from onward.ir.types import FLOATS, INT64, DType, Shape
 from onward.runtime import Variable
@@ -41,16 +42,6 @@ class State(Protocol):
     def frozen(self) -> bool: ...
     def elements(self) -> Array: ...
     def make_writable(self) -> None: ...
-
-
-class RandomKey(NamedTuple):
-    """All that a random draw may depend on. The values are int64 scalars."""
-
-    seed: Value
-    update: Value
-    first_row: Value  # of this batch, within the rows that one update sees
-    site: int  # numbers the draws of one forward pass
-    rows: int
 
 
 class NeedsDataError(OnwardError):

@@ -10,6 +10,8 @@ import onnx
 OPSET = 21
 IR_VERSION = 10
 OWN_DOMAIN = "onward"
+# Gives its operand unchanged, but keeps what is computed from it from being merged with an equal node.
+BARRIER = "onward.Barrier"
 
 # Ops that treat every element alike and broadcast their operands.
 ELEMENTWISE = frozenset(

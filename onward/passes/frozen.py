@@ -4,8 +4,7 @@ import itertools
 from collections.abc import Collection, Sequence
 
 from onward.ir import Graph, Node, Value, emit, replay
-from onward.ir.ops.gradients import AGAIN
-from onward.ir.schema import RESHAPES
+from onward.ir.schema import BARRIER, RESHAPES
 
 _WIDENING = ("Cast", "DequantizeLinear")
 _WORTH_REPEATING_BYTES = 1 << 16
@@ -28,7 +27,7 @@ def widen_at_use(graph: Graph, feeds: Collection[str]) -> Graph:
 
     def again(value: Value) -> Value:
         if value.node is None:  # the mark keeps the copies from being merged
-            return emit(AGAIN, [value], {"use": next(uses)}, types=[value.type])[0]
+            return emit(BARRIER, [value], {"use": next(uses)}, types=[value.type])[0]
         return replay(value.node, [again(value.node.operands[0]), *value.node.inputs[1:]])[0]
 
     def read_afresh(node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:

@@ -10,8 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from onward.ir import Graph, Node, Shape, Value, constant, emit, ints_of, inverse_permutation, op
-from onward.ir.ops.gradients import AGAIN
-from onward.ir.schema import ELEMENTWISE, REDUCTIONS, RESHAPES
+from onward.ir.schema import BARRIER, ELEMENTWISE, REDUCTIONS, RESHAPES
 
 _Result = Value | Sequence[Value] | None
 
@@ -177,7 +176,7 @@ def _over_axes(node: Node, x: Value, *rest: Value | None) -> _Result:
 
 def _mark(node: Node, x: Value) -> _Result:
     base, layout = split_transpose(x)
-    return emit(AGAIN, [base], types=[base.type])[0].transpose(layout)
+    return emit(BARRIER, [base], types=[base.type])[0].transpose(layout)
 
 
 _SINKS: dict[str, Callable[..., _Result]] = dict.fromkeys(ELEMENTWISE, _elementwise)
@@ -187,4 +186,4 @@ _SINKS |= {
     **dict.fromkeys(("Gather", "Split"), _along_axis),
     **dict.fromkeys(("Pad", "Slice"), _over_axes),
 }
-_SINKS["Concat"], _SINKS[AGAIN] = _concat, _mark
+_SINKS["Concat"], _SINKS[BARRIER] = _concat, _mark

@@ -7,9 +7,8 @@ from itertools import accumulate
 from onward.ir import Graph, Node, Value, ancestors, emit, replay, scope
 from onward.ir.graph import NEXT
 from onward.ir.ops.collectives import is_collective
-from onward.ir.ops.gradients import AGAIN
 from onward.ir.ops.normalization import BATCH_NORM, BATCH_NORM_AGAIN, LAYER_NORM
-from onward.ir.schema import ELEMENTWISE, RANDOM, RESHAPES
+from onward.ir.schema import BARRIER, ELEMENTWISE, RANDOM, RESHAPES
 
 # A step that keeps less than this is left alone, as speed matters more there.
 LEAN_ABOVE_BYTES = 1 << 29
@@ -37,9 +36,9 @@ def recompute(step: Graph, *, blocks: bool) -> Graph:
 
 def drop_marks(graph: Graph) -> Graph:
     """Runs last: without its marks, a recomputed node would be merged with the original."""
-    if not any(node.op == AGAIN for node in graph.nodes):
+    if not any(node.op == BARRIER for node in graph.nodes):
         return graph
-    return graph.rewrite(lambda node, inputs: inputs[0] if node.op == AGAIN else None)
+    return graph.rewrite(lambda node, inputs: inputs[0] if node.op == BARRIER else None)
 
 
 def _activations(forward: Sequence[Node]) -> set[Value]:
@@ -105,7 +104,7 @@ def _rebuilt(step: Graph, forward: set[Node], dropped: set[Value]) -> Graph:
         if value not in second:
             second[value] = first.get(value, value)
             if not value.static:  # the mark keeps what is made from it apart from the first time
-                (second[value],) = emit(AGAIN, [second[value]], types=[value.type])
+                (second[value],) = emit(BARRIER, [second[value]], types=[value.type])
         return second[value]
 
     def read(value: Value) -> Value:

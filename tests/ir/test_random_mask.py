@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from onward import ir
-from onward.frontend.trace import RandomKey
-from onward.ir.ops.random_mask import keep_mask
+from onward.ir.ops.random_mask import RandomKey, keep_mask
 from onward.ir.ort import open_session, plain_options
 
 NAMES = ("seed", "update", "first_row")

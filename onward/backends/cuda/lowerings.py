@@ -6,8 +6,8 @@ from onward.backends.backend import Backend
 from onward.backends.portable.im2col import batch_last, unfold
 from onward.backends.portable.registry import lowering as portable
 from onward.ir import Node, TensorType, Value, Window, ancestors, emit, full, op
-from onward.ir.ops.gradients import pool_window
 from onward.ir.ops.indexing import padded
+from onward.ir.ops.window import pool_window
 from onward.ir.types import BFLOAT16, INT64
 from onward.passes.lowering import Lowering, Lowerings, Outputs
 

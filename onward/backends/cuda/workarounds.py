@@ -12,9 +12,8 @@ import numpy as np
 
 from onward.errors import UnsupportedError
 from onward.ir import Graph, Node, TensorType, Value, constant, emit, op, replay
-from onward.ir.ops.gradients import pool_window
 from onward.ir.ops.indexing import iota
-from onward.ir.ops.window import PADDING
+from onward.ir.ops.window import PADDING, pool_window
 from onward.ir.types import FLOAT64, INT64, UNKNOWN
 
 _MAX_CONCAT_INPUTS = 32  # while a CUDA graph is captured

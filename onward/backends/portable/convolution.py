@@ -15,10 +15,10 @@ from onward.backends.portable.im2col import (
 )
 from onward.backends.portable.registry import lowering
 from onward.ir import Node, Value, Window
-from onward.ir.ops.gradients import conv_input_gradient, conv_transpose_window, conv_window
+from onward.ir.ops.gradients import conv_input_gradient
 from onward.ir.ops.indexing import padded
 from onward.ir.ops.normalization import per_channel
-from onward.ir.ops.window import PADDING
+from onward.ir.ops.window import PADDING, conv_transpose_window, conv_window
 from onward.ir.types import FLOAT32
 
 

@@ -8,7 +8,7 @@ from onward.backends.backend import Backend
 from onward.backends.portable.im2col import batch_first, batch_last, fold, readers_of, sum_picks, unfold
 from onward.backends.portable.registry import lowering
 from onward.ir import Array, Node, Value, Window, constant, op
-from onward.ir.ops.gradients import pool_window
+from onward.ir.ops.window import pool_window
 
 # Up to this many taps, a matmul with a triangular matrix finds first maxima faster than ArgMax does.
 _FEW_TAPS = 32

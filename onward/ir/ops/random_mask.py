@@ -7,7 +7,7 @@ multiply-shift hashing: the large tensor costs one integer product and one compa
 
 import hashlib
 import math
-from typing import Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,22 +21,17 @@ _ROUNDS = 3
 _RUN = 512
 
 
-class Key(Protocol):
-    """All that a mask depends on: three int64 scalars, the number of the call, and the rows of this batch."""
+class RandomKey(NamedTuple):
+    """All that a random draw may depend on. The values are int64 scalars."""
 
-    @property
-    def seed(self) -> Value: ...
-    @property
-    def update(self) -> Value: ...
-    @property
-    def first_row(self) -> Value: ...
-    @property
-    def site(self) -> int: ...
-    @property
-    def rows(self) -> int: ...
+    seed: Value
+    update: Value
+    first_row: Value  # of this batch, within the rows that one update sees
+    site: int  # numbers the draws of one forward pass
+    rows: int
 
 
-def keep_mask(key: Key, shape: Shape, drop: float, batch_axis: int | None = None) -> Value:
+def keep_mask(key: RandomKey, shape: Shape, drop: float, batch_axis: int | None = None) -> Value:
     """Booleans of `shape`, each false with probability `drop`.
 
     The batch axis may hold several entries for each row, as [batch * heads, ...] does. If there is none, the
@@ -72,7 +67,7 @@ def _multipliers(label: str, shape: Shape) -> Array:
     return np.asarray(np.frombuffer(stream, "<i4") | 1, INT32).reshape(shape)
 
 
-def _row_numbers(key: Key, rows: int) -> Value:
+def _row_numbers(key: RandomKey, rows: int) -> Value:
     """The same for every layer, so that a step computes them once."""
     row = key.first_row + constant(np.arange(rows, dtype=np.int64))
     counter = key.seed * _SEED_STEP + key.update * _UPDATE_STEP + (row + 1) * _ROW_STEP

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from onward.errors import ShapeError
 from onward.ir.types import Array, Shape
+from onward.ir.value import Value
 
 PADDING = -1
 
@@ -88,3 +90,33 @@ class Window:
             flat = flat * size + coordinates
             inside = inside & (coordinates >= 0) & (coordinates < size)
         return np.where(inside, flat, PADDING).reshape(self.taps, self.positions)
+
+
+def conv_window(attrs: Mapping[str, Any], x: Value, w: Value, y: Value) -> Window:
+    return Window.of(attrs, x.shape[2:], y.shape[2:], w.shape[2:])
+
+
+def pool_window(attrs: Mapping[str, Any], x: Value, y: Value) -> Window:
+    return Window.of(attrs, x.shape[2:], y.shape[2:], attrs["kernel_shape"])
+
+
+def conv_transpose_window(attrs: Mapping[str, Any], x: Value, w: Value, y: Value) -> Window:
+    """The window of the convolution whose input gradient a `ConvTranspose` node computes.
+
+    It leaves out the end of `y` if that lies a whole stride or more beyond the last window.
+    """
+    window = Window.of(attrs, y.shape[2:], x.shape[2:], w.shape[2:])
+    extras = attrs.get("output_padding") or (0,) * window.rank
+    sizes, before, after = [], [], []
+    for axis, size in enumerate(window.input):
+        span = window.span(axis)
+        start = window.before[axis]
+        if "output_shape" in attrs or attrs["auto_pad"].startswith("SAME"):
+            total = max(span + extras[axis] - size, 0)
+            start = total // 2 if attrs["auto_pad"] == "SAME_UPPER" else total - total // 2
+        sizes.append(min(size, span - start + window.strides[axis] - 1))
+        before.append(start)
+        after.append(max(span - start - size, 0))
+    if "output_shape" in attrs and tuple(sizes) != window.input:
+        raise ShapeError(f"a ConvTranspose of {x.type} cannot fill its output_shape {list(window.input)}")
+    return replace(window, input=tuple(sizes), before=tuple(before), after=tuple(after))

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 
 from onward.errors import UnsupportedError
 from onward.ir import Graph, Node, Value
-from onward.ir.ops.gradients import AGAIN
-from onward.ir.schema import OWN_DOMAIN, split_domain
+from onward.ir.schema import BARRIER, OWN_DOMAIN, split_domain
 from onward.passes.lowering.ceil_mode import without_dropped_windows
 from onward.passes.lowering.pruning import prune
 
@@ -57,4 +56,4 @@ def expand_own_ops(graph: Graph, lower_node: LowerNode) -> Graph:
 
 
 def _is_own(node: Node) -> bool:
-    return split_domain(node.op)[0] == OWN_DOMAIN and node.op != AGAIN
+    return split_domain(node.op)[0] == OWN_DOMAIN and node.op != BARRIER

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from onward.ir import Graph, Node, Value, emit
-from onward.ir.ops.gradients import pool_window
+from onward.ir.ops.window import pool_window
 
 
 def without_dropped_windows(graph: Graph) -> Graph:

@@ -6,9 +6,8 @@ import numpy as np
 
 from onward.ir import Graph, TensorType, emit, op
 from onward.ir.graph import views_of
-from onward.ir.ops.gradients import pool_window
 from onward.ir.ops.indexing import iota
-from onward.ir.ops.window import PADDING
+from onward.ir.ops.window import PADDING, pool_window
 from onward.ir.types import BFLOAT16, FLOAT16, FLOAT32
 
 _LOW = (FLOAT16, BFLOAT16)

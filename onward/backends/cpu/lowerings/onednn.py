@@ -12,9 +12,8 @@ from onward.backends.cpu.lowerings.arguments import struct
 from onward.backends.cpu.lowerings.sources import source_of
 from onward.backends.cpu.machine import Machine
 from onward.ir import Array, DType, Node, Shape, TensorType, Value, Window, constant, emit
-from onward.ir.ops.gradients import AGAIN
 from onward.ir.ops.kernel import Kernel, call_kernel, kernel_of
-from onward.ir.schema import RESHAPES
+from onward.ir.schema import BARRIER, RESHAPES
 from onward.ir.types import BFLOAT16, FLOAT32
 from onward.passes.layout import is_column_major, transposed
 
@@ -120,7 +119,7 @@ def in_bfloat16(machine: Machine, *operands: Value) -> list[Value] | None:
 def _before_widening(x: Value) -> Value | None:
     if cast := x.made_by("Cast"):
         return cast.operands[0] if cast.operands[0].dtype == BFLOAT16 else None
-    node = x.made_by(AGAIN, *_REARRANGING)
+    node = x.made_by(BARRIER, *_REARRANGING)
     if node is None or not all(other.static for other in node.operands[1:]):
         return None
     narrow = _before_widening(node.operands[0])

@@ -4,8 +4,8 @@ from onward.backends.cpu.lowerings.registry import lowering
 from onward.backends.cpu.lowerings.sources import specialised
 from onward.backends.cpu.machine import Machine
 from onward.ir import Node, Shape, TensorType, Value, Window
-from onward.ir.ops.gradients import pool_window
 from onward.ir.ops.kernel import Kernel, call_kernel
+from onward.ir.ops.window import pool_window
 from onward.ir.types import BFLOAT16, FLOAT32
 
 _RANK = 3  # of the template's windows

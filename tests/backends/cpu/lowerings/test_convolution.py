@@ -13,7 +13,8 @@ from onward.backends.cpu.lowerings.convolution.winograd import Winograd, cheapes
 from onward.backends.cpu.machine import Machine
 from onward.backends.portable.winograd import Tiling
 from onward.ir import op
-from onward.ir.ops.gradients import conv_input_gradient, conv_weight_gradient, conv_window
+from onward.ir.ops.gradients import conv_input_gradient, conv_weight_gradient
+from onward.ir.ops.window import conv_window
 from tests.backends.cpu.harness import (
     MACHINES,
     assert_agrees,

@@ -10,8 +10,8 @@ from onward.backends.cpu.lowerings.onednn import Kind
 from onward.backends.cpu.lowerings.registry import lowering
 from onward.backends.cpu.machine import Machine
 from onward.ir import Node, Shape, Value, Window
-from onward.ir.ops.gradients import conv_window
 from onward.ir.ops.normalization import per_channel
+from onward.ir.ops.window import conv_window
 from onward.ir.types import FLOAT32
 
 

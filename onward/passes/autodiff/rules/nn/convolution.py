@@ -6,12 +6,8 @@ from typing import Any
 import numpy as np
 
 from onward.ir import Value, Window, array_of, constant, op
-from onward.ir.ops.gradients import (
-    conv_input_gradient,
-    conv_transpose_window,
-    conv_weight_gradient,
-    conv_window,
-)
+from onward.ir.ops.gradients import conv_input_gradient, conv_weight_gradient
+from onward.ir.ops.window import conv_transpose_window, conv_window
 from onward.passes.autodiff.registry import define
 
 

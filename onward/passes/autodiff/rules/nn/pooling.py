@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from onward.ir import Node, TensorType, Value, constant, emit, full, op
-from onward.ir.ops.gradients import average_pool_gradient, max_pool_gradient, pool_window
+from onward.ir.ops.gradients import average_pool_gradient, max_pool_gradient
 from onward.ir.ops.indexing import iota
 from onward.ir.ops.normalization import nonzero
+from onward.ir.ops.window import pool_window
 from onward.passes.autodiff.registry import composite, define
 
 

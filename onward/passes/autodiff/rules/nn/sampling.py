@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onward.ir import Node, TensorType, Value, array_of, constant, full, op
-from onward.ir.ops.gradients import conv_window
 from onward.ir.ops.normalization import per_channel
+from onward.ir.ops.window import conv_window
 from onward.passes.autodiff.registry import composite
 
 _CUBIC = -0.75  # the coefficient of the cubic kernel that GridSample fixes

@@ -21,7 +21,7 @@ PUBLISHED = {
 
 def main():
     parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.distributed_accuracy", description=__doc__, allow_abbrev=False
+        prog="python -m benchmarks.distributed.accuracy", description=__doc__, allow_abbrev=False
     )
     parser.add_argument("--options", nargs="+", choices=PUBLISHED, default=PUBLISHED)
     parser.add_argument("--rank", action="store_true", help=argparse.SUPPRESS)

@@ -24,7 +24,7 @@ ENTER = 'exec ip netns exec "$0$PMI_RANK" "$@"'
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.distributed_network", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.distributed.network", description=__doc__)
     parser.add_argument("--workload", default="resnet18")
     parser.add_argument("--megabits", type=int, default=1000, help="per second, in each direction")
     parser.add_argument("--target", choices=("auto", "native", "portable"), default="auto")
