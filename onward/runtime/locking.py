@@ -1,5 +1,7 @@
 """One thread at a time traces, compiles or runs: programs share their buffers, and models their weights."""
 
+# ruff: noqa: SLF001 (an RLock has no public way to ask who holds it)
+
 import os
 import threading
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """What the built-in losses share."""
 
+# ruff: noqa: SLF001 (this file calls the hooks of its own class)
+
 from collections.abc import Iterable
 from typing import Any
 

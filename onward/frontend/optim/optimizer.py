@@ -1,5 +1,7 @@
 """What all optimizers share: slots, parameter groups, clipping and the schedule."""
 
+# ruff: noqa: SLF001 (this file calls the hooks of its own class)
+
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from types import MappingProxyType
