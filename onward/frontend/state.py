@@ -29,7 +29,7 @@ class State(Tensor):
     def viewing(cls, stored: Array, dtype: DType) -> Self:
         """State of `dtype` that shares the memory of `stored`, whose own dtype may be narrower."""
         state = cls.__new__(cls)
-        state._hold(Variable.viewing(stored), dtype)
+        state._hold(Variable.viewing(stored), dtype)  # noqa: SLF001
         return state
 
     def _hold(self, variable: Variable, dtype: DType | None = None) -> None:

@@ -160,7 +160,7 @@ class Trainer:
 
 def stepper_of(trainer: Trainer) -> Stepper:
     """For the commands, which need more than the public methods."""
-    return trainer._stepper
+    return trainer._stepper  # noqa: SLF001
 
 
 def _kind(given: object) -> str:

@@ -1,7 +1,7 @@
 """An ONNX file as a module."""
 
 # The functions around the class read its private members, so that these stay out of the public API.
-# ruff: noqa: SLF001, RUF100
+# ruff: noqa: SLF001
 
 import math
 import os

@@ -1,5 +1,7 @@
 """A bounded cache of what was compiled from a model."""
 
+# ruff: noqa: SLF001 (caches refresh each other)
+
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable

@@ -1,5 +1,7 @@
 """The base of all layers and models."""
 
+# ruff: noqa: SLF001 (this file calls the hooks of its own class)
+
 from __future__ import annotations
 
 import inspect
