@@ -11,11 +11,10 @@ from functools import partial
 import numpy as np
 
 from onward.ir import DType, Graph, Node, TensorType, Value, array_of, emit
-from onward.ir.ops.gradients import AGAIN
 from onward.ir.ops.kernel import KERNEL
 from onward.ir.ops.normalization import BATCH_NORM, BATCH_NORM_GRADIENT, LAYER_NORM, LAYER_NORM_GRADIENT
 from onward.ir.ops.recurrent import BACKWARD, FORWARD
-from onward.ir.schema import ELEMENTWISE, REDUCTIONS, RESHAPES
+from onward.ir.schema import BARRIER, ELEMENTWISE, REDUCTIONS, RESHAPES
 from onward.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32
 
 
@@ -185,6 +184,6 @@ def widen(graph: Graph, dtypes: Container[DType], is_needed: Callable[[Node], bo
 def widen_without_kernel(graph: Graph, bfloat16_kernels: Container[str]) -> Graph:
     """Expects standard ops, and computes those that have no bfloat16 kernel in float32."""
     graph = widen(
-        graph, [BFLOAT16], lambda node: node.op not in bfloat16_kernels and node.op not in (AGAIN, KERNEL)
+        graph, [BFLOAT16], lambda node: node.op not in bfloat16_kernels and node.op not in (BARRIER, KERNEL)
     )
     return graph.map_bodies(partial(widen_without_kernel, bfloat16_kernels=bfloat16_kernels))
