@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from onward.ir import DType, Graph, Node, TensorType, Value, array_of, emit
+from onward.ir import DType, Graph, Node, TensorType, Value, array_of, emit, replay
 from onward.ir.ops.kernel import KERNEL
 from onward.ir.ops.normalization import BATCH_NORM, BATCH_NORM_GRADIENT, LAYER_NORM, LAYER_NORM_GRADIENT
 from onward.ir.ops.recurrent import BACKWARD, FORWARD
@@ -49,6 +49,42 @@ def mix_precision(graph: Graph, low: DType, bfloat16_kernels: Container[str]) ->
     """Expects a float32 forward and backward pass that is not yet lowered. Its interface does not change."""
     mixed = _Mixer(low, bfloat16_kernels).mix(graph)
     return mixed.map_bodies(lambda body: mix_precision(body, low, bfloat16_kernels))
+
+
+def mix_for_loops(graph: Graph, low: DType) -> Graph:
+    """`mix_precision` for fused loops, which read and write any dtype and compute in float32 registers.
+
+    A float32 value that is cheap to compute from a low one is then never stored. What remains is the
+    residual stream between LayerNorms and its gradient, so these are rounded.
+    """
+    stream = _residual_stream(graph)
+
+    def round_stream(node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
+        is_gradient = node.op == LAYER_NORM_GRADIENT and _unreshaped(node.operands[1]) in stream
+        if node.outputs[0] not in stream and not is_gradient:
+            return None
+        y, *others = replay(node, inputs)
+        return [y.astype(low).astype(FLOAT32), *others]
+
+    mixed = _Mixer(low, FOLLOWING_OPS).mix(graph.rewrite(round_stream))
+    return mixed.map_bodies(partial(mix_for_loops, low=low))
+
+
+def _residual_stream(graph: Graph) -> set[Value]:
+    """The sums that a LayerNorm reads, and of which a term has been through a matmul or convolution."""
+    rounded: set[Value] = set()
+    for node in graph.nodes:
+        passes_on = node.op in ELEMENTWISE or node.op in MOVES
+        if node.op in LOW_PRECISION_OPS or (passes_on and not rounded.isdisjoint(node.operands)):
+            rounded.update(node.outputs)
+    read = {_unreshaped(node.operands[0]) for node in graph.nodes if node.op == LAYER_NORM}
+    return {x for x in read & rounded if x.made_by("Add") and x.dtype == FLOAT32}
+
+
+def _unreshaped(x: Value) -> Value:
+    while reshape := x.made_by(*RESHAPES):
+        x = reshape.operands[0]
+    return x
 
 
 def round_operands(graph: Graph, low: DType) -> Graph:
@@ -131,8 +167,7 @@ class _Mixer:
             sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
             in_range = ((sizes >= least) & (sizes <= most)).all()
             return bool(in_range and (rounds or (sizes.astype(self.low).astype(FLOAT32) == sizes).all()))
-        while reshape := x.made_by(*RESHAPES):
-            x = reshape.operands[0]
+        x = _unreshaped(x)
         is_bias = x.node is None and x.ndim == 1 and 1 < x.size < node.outputs[0].size
         return _narrowest(x).dtype == BOOL or (rounds and is_bias)
 

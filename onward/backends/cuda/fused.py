@@ -6,10 +6,11 @@ from onward.backends.backend import Backend
 from onward.backends.cuda import Cuda
 from onward.backends.cuda.kernels import lowering
 from onward.backends.cuda.loops import LOOP_LIMITS, render_kernel
-from onward.ir import Graph, Node, Value
+from onward.ir import DType, Graph, Node, Value
 from onward.passes import dumped
 from onward.passes.fusion.loops import fuse_loops
 from onward.passes.lowering import Outputs
+from onward.passes.precision import mix_for_loops
 
 
 class FusedCuda(Cuda):
@@ -22,6 +23,9 @@ class FusedCuda(Cuda):
     def lower_node(self, node: Node, inputs: Sequence[Value | None]) -> Outputs:
         outputs = lowering.apply(self, node, inputs)
         return super().lower_node(node, inputs) if outputs is None else outputs
+
+    def mix_precision(self, graph: Graph, low: DType) -> Graph:
+        return mix_for_loops(graph, low)
 
     def fuse_loops(self, graph: Graph) -> Graph:
         return dumped("fuse_loops", fuse_loops(graph, LOOP_LIMITS, render_kernel))

@@ -54,7 +54,7 @@ def count_parts(rows: int, results: int) -> int:
 
 def row_piece(rows: int, length: int) -> int:
     """A few long rows are reduced in pieces, to give more programs work."""
-    if length <= 4 * MAX_ROW or rows >= _ENOUGH_PROGRAMS // 2:
+    if length <= 4 * MAX_ROW or rows >= _ENOUGH_PROGRAMS:
         return length
     small = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]
     pieces = [piece for n in small for piece in (n, length // n) if piece >= 64]

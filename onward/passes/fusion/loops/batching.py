@@ -18,7 +18,7 @@ def batch_nests(
     """`follows` lists the units in a valid order, each with those that it must run after.
 
     What can wait, such as an optimizer's updates, moves to the end. What needs only the graph's inputs, such
-    as the casts of weights, moves to the start. Neighbours then share a kernel if they are independent.
+    as the casts of weights, moves to the start. A kernel then takes in nests until one depends on it.
     """
     assert limits.grid is not None
     late = _late_levels(graph, follows, limits.small_size)
@@ -34,16 +34,14 @@ def batch_nests(
     kernels: list[list[Nest] | Node] = []
     for unit in sorted(follows, key=position):
         last = kernels[-1] if kernels else None
-        if (
-            isinstance(unit, Nest)
-            and isinstance(last, list)
-            and rounds[last[0]] == rounds[unit]
-            and follows[unit].isdisjoint(last)
-            and _fit_one_launch([*last, unit], limits.max_nests, limits.grid)
-        ):
-            last.append(unit)
-        else:
-            kernels.append([unit] if isinstance(unit, Nest) else unit)
+        if isinstance(last, list) and rounds[last[0]] == rounds[unit] and follows[unit].isdisjoint(last):
+            if isinstance(unit, Node):  # it goes first, and the kernel stays open for more nests
+                kernels.insert(-1, unit)
+                continue
+            if _fit_one_launch([*last, unit], limits.max_nests, limits.grid):
+                last.append(unit)
+                continue
+        kernels.append([unit] if isinstance(unit, Nest) else unit)
     return kernels
 
 

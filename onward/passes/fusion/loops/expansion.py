@@ -18,8 +18,20 @@ from onward.passes.precision import widen
 
 def expand_composites(graph: Graph, limits: LoopLimits) -> Graph:
     """Afterwards, the 16-bit floats of the loops are only moved and cast. Each op still rounds its result."""
+    if limits.grid:
+        graph = graph.rewrite(partial(_separate_addend, limits))
     narrow = [dtype for dtype in (BFLOAT16, FLOAT16) if dtype in limits.dtypes]
     return widen(graph, narrow, _is_arithmetic).rewrite(partial(_expanded, limits))
+
+
+def _separate_addend(limits: LoopLimits, node: Node, inputs: list[Value | None]) -> Value | None:
+    """cuBLAS needs a pass of its own to spread a Gemm's addend. The loop that follows adds it for free."""
+    if node.op != "Gemm" or len(inputs) < 3 or node.outputs[0].dtype not in limits.dtypes:
+        return None
+    (a, b, addend), beta = inputs, node.attrs["beta"]
+    if not beta:
+        return op.Gemm(a, b, **node.attrs)
+    return op.Add(op.Gemm(a, b, **node.attrs), addend if beta == 1 else op.Mul(addend, beta))
 
 
 def _is_arithmetic(node: Node) -> bool:

@@ -45,6 +45,12 @@ def buffer_of(value: Value) -> Value:
     return value
 
 
+def _before_widening(value: Value) -> Value:
+    """What holds the same numbers in the least memory."""
+    cast = value.made_by("Cast")
+    return cast.operands[0] if cast and cast.operands[0].nbytes < value.nbytes else value
+
+
 def trace_steps(graph: Graph, limits: LoopLimits) -> list[Step | Node]:
     """The steps and the unfused nodes, in an order in which they can run. Reshapes are left out."""
     return _Tracer(graph, limits).work
@@ -172,12 +178,17 @@ class _Tracer:
         if (
             self._limits.grid
         ):  # two 16-bit operands are as good as one float32, and a mask is not worth storing
-            reads_little = sum(load.dtype.itemsize for load in large) <= max(y.dtype.itemsize, 2)
+            stored = max(_before_widening(y).dtype.itemsize, 2)
+            reads_little = sum(load.dtype.itemsize for load in large) <= stored
         return cost_of(expression) <= self._limits.max_recomputed_cost and reads_little and in_order
 
     def _store(self, value: Value) -> None:
         buffer = buffer_of(value)
-        if (expression := self._pending.pop(buffer, None)) is not None:
+        narrow = _before_widening(buffer) if self._limits.grid else buffer
+        if narrow is not buffer and buffer in self._pending and buffer not in self._must_store:
+            self._store(narrow)
+            self._pending[buffer] = self._apply("Cast", buffer.dtype, [self._expression(narrow)], {})
+        elif (expression := self._pending.pop(buffer, None)) is not None:
             scope = buffer.node.scope if buffer.node else ""
             self.work.append(Step(buffer, expression, buffer.size, Access.dense(buffer.size), scope))
 
