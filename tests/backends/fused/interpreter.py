@@ -14,12 +14,38 @@ import torch
 
 from onward import ir, passes
 from onward.backends.cuda.calls import Launch
+from onward.backends.cuda.fused import FusedCuda
+from onward.ir.graph import NEXT
 from onward.ir.ops.kernel import kernel_of
-from onward.ir.types import BFLOAT16
-from onward.runtime import Program, Segment
+from onward.ir.types import BFLOAT16, FLOAT16
+from onward.passes.precision import widen
+from onward.runtime import Program, Segment, Variable
 from tests.backends.fused import corrections
 
 _FOLDER = tempfile.TemporaryDirectory()
+
+
+class Interpreted(FusedCuda):
+    """For whole steps of a trainer on the CPU: `stepper_of(trainer).jit.choice.backend = Interpreted()`."""
+
+    def program(self, stages, state, threads):
+        return _InterpretedProgram(stages, state, threads)
+
+    def receipt(self, program):
+        return None
+
+
+class _InterpretedProgram(Program):
+    def _call(self, graph, **_):
+        for name, value in (graph.inputs | graph.outputs).items():
+            self.variables.setdefault(name.removeprefix(NEXT), Variable(value.type))
+
+        def call():
+            arrays = {name: self.variables[name].read() for name in graph.inputs}
+            for name, array in run(graph, arrays, backwards=True, in_place=True).items():
+                self.variables[name.removeprefix(NEXT)].write(array)
+
+        return call
 
 
 def run(graph, arrays, *, backwards=False, in_place=False):
@@ -86,9 +112,10 @@ def _module(source):
 def _run_standard(node, operands):
     fed = {f"x{i}": (x, array) for i, (x, array) in enumerate(zip(node.operands, operands, strict=True))}
     inputs = {name: ir.placeholder(x.type) for name, (x, _) in fed.items() if not x.static}
-    new = iter(inputs.get(name, x) for name, (x, _) in fed.items())
+    new = iter(inputs[name] if name in inputs else ir.constant(array) for name, (_, array) in fed.items())
     outputs = ir.replay(node, [None if x is None else next(new) for x in node.inputs])
     alone = passes.fall_back_to_float32(ir.Graph(inputs, {f"y{i}": y for i, y in enumerate(outputs)}))
+    alone = widen(alone, [BFLOAT16, FLOAT16], lambda node: node.op.startswith("com.microsoft"))
     program = Program([Segment(alone)], {}, 1)
     program.run({name: fed[name][1] for name in inputs})
     return [program.result(name) for name in alone.outputs]

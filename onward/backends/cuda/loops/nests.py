@@ -5,7 +5,7 @@ The body finds its work from `program`, and its buffers in `p0`, `p1` and so on.
 """
 
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -67,13 +67,21 @@ class NestWriter:
             along = [step for step in self._steps if step.reduction and step.per_row]
             totals = self._start_totals([step for step in along if phases[step] == phase])
             with self._loop("c"):
+                self._evaluate(step for step in self._steps if phases[step] <= phase)
                 for step, total in (totals | across if phase == last else totals).items():
                     self._accumulate(step, total)
                 if phase == last:
                     self._store_all([step for step in plain if not step.per_row])
             for step, total in totals.items():
                 self._row_totals[step.result] = self._variable(_REDUCE[step.reduction or ""].format(total, 1))
+        self._evaluate(step for step in self._steps if step.per_row)
         self._store_all([step for step in self._steps if step.per_row and step.result in self._stored])
+
+    def _evaluate(self, steps: Iterable[Step]) -> None:
+        """Taking the steps in order keeps the recursion shallow. The compiler drops what nothing reads."""
+        for step in steps:
+            if not step.reduction:
+                self._value(step.expression)
 
     @contextmanager
     def _loop(self, name: str) -> Iterator[None]:

@@ -8,7 +8,7 @@ from onward.ir.ops.collectives import is_collective
 from onward.passes.fusion.loops.batching import Unit, batch_nests
 from onward.passes.fusion.loops.expressions import Step, cost_of
 from onward.passes.fusion.loops.kernels import Nest
-from onward.passes.fusion.loops.limits import LoopLimits
+from onward.passes.fusion.loops.limits import GridLimits, LoopLimits
 from onward.passes.fusion.loops.tracing import buffer_of
 
 _LOOK_BACK = 16  # a step that is moved to a much earlier nest would hold its memory for longer
@@ -104,16 +104,18 @@ class _Order:
 
     def _has_room(self, nest: Nest, step: Step) -> bool:
         cost = sum(cost_of(member.expression) for member in (step, *nest.steps.values()))
-        if self._limits.grid and step.reduction and not _suit_one_grid(nest, step, self._limits.grid.max_row):
+        if self._limits.grid and not _suit_one_grid(nest, step, self._limits.grid):
             return False
         return len(nest.steps) < self._limits.max_steps and cost <= self._limits.max_nest_cost
 
 
-def _suit_one_grid(nest: Nest, step: Step, max_row: int) -> bool:
+def _suit_one_grid(nest: Nest, step: Step, grid: GridLimits) -> bool:
     """A program holds its totals across rows in registers, so all reductions must agree on what a row is."""
+    if len(nest.reads) + len(nest.steps) + len(step.loads) >= grid.max_buffers:
+        return False
     reductions = [member for member in (step, *nest.steps.values()) if member.reduction]
     across = {member.access for member in reductions if member.across_rows}
     if not across or all(member.across_rows for member in reductions):
         return len(across) <= 1
     lengths = {member.access.runs[-1].size for member in reductions}
-    return len(across) == len(lengths) == 1 and lengths.pop() <= max_row
+    return len(across) == len(lengths) == 1 and lengths.pop() <= grid.max_row

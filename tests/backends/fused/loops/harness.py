@@ -1,18 +1,13 @@
 """Runs a graph as fused loops under Triton's interpreter, and on the portable target."""
 
-import numpy as np
-
 from onward.backends import PORTABLE
 from onward.backends.cuda.fused import FusedCuda
+from onward.backends.cuda.launcher.cubins import compile_functions, functions_in
 from onward.ir.ops.kernel import kernel_of
 from tests.backends.cpu import harness as cpu
 from tests.backends.fused.interpreter import run
 
 FUSED = FusedCuda()
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 def kernels(graph):
@@ -33,3 +28,9 @@ def assert_agrees(graph, arrays, tolerance=1e-5):
     runs = run(finished, arrays), run(finished, arrays, backwards=True, in_place=True)
     cpu.assert_same_results(*runs, expected, tolerance)
     return finished
+
+
+def assert_compiles(graphs, capability):
+    functions = {function for graph in graphs for function in functions_in(graph)}
+    cubins = compile_functions(functions, capability)
+    assert functions and all(8 * cubins[function].parameters <= 4096 for function in functions)
