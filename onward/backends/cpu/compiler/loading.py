@@ -4,12 +4,12 @@ import ctypes
 import os
 from collections.abc import Container, Iterator, Mapping
 from functools import cache
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
 from onward.backends.backend import BackendUnavailable
+from onward.backends.compiling.plans import inner_bytes, tensor_fields
 from onward.backends.cpu.compiler.building import Unit, build
 from onward.backends.cpu.compiler.bundles import Bundle, bundled
 from onward.backends.cpu.compiler.toolchain import SOURCES
@@ -20,7 +20,6 @@ from onward.ir.ort import onnxruntime
 from onward.ir.schema import split_domain
 from onward.runtime import Program, profiling
 from onward.runtime.cores import allowed_cores
-from onward.runtime.scratch import padded_bytes
 
 # An idle OpenMP thread waits about half a millisecond before it sleeps. That bridges two steps, and unlike
 # the default of several milliseconds it leaves the core to ONNX Runtime's threads or to another rank.
@@ -84,11 +83,7 @@ def _plan_fields(
     bundle: Bundle, libraries: Mapping[Unit, Path], bound: Container[Value], threads: int
 ) -> Iterator[int]:
     nodes, inputs, outputs, inner = bundle
-    *starts, inner_bytes = accumulate((padded_bytes(y.type) for y in inner), initial=0)
-    yield from (threads, len(nodes), len(inputs), len(outputs), len(inner), inner_bytes)
-    yield from (-1 if x in bound or _has_fixed_size(x) else x.size for x in inputs)
-    yield from (number for y in outputs for number in (y.ndim, *y.shape))
-    yield from starts
+    yield from (threads, len(nodes), inner_bytes(inner), *tensor_fields(inputs, outputs, inner, bound))
     places = {value: i for i, value in enumerate([*inputs, *outputs, *inner])}
     for node in nodes:
         kernel = _kernel(node)
@@ -102,11 +97,6 @@ def _kernel(node: Node) -> Kernel:
     kernel = kernel_of(node)
     assert kernel is not None, "only the passes make these nodes"
     return kernel
-
-
-def _has_fixed_size(value: Value) -> bool:
-    """Whether its size at run time is certain to match its type."""
-    return value.static or value.made_by(KERNEL) is not None
 
 
 def _needs_threads(node: Node) -> bool:

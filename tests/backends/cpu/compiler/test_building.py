@@ -5,7 +5,7 @@ import re
 import pytest
 
 from onward.backends.backend import BackendUnavailable
-from onward.backends.compiling.c_compiler import included_by
+from onward.backends.compiling.c_compiler import SHARED_HEADERS, included_by
 from onward.backends.cpu.compiler.building import Unit, build
 from onward.backends.cpu.compiler.toolchain import SOURCES, find_onednn
 from tests.backends.cpu.harness import needs_native
@@ -38,7 +38,8 @@ def test_the_cache_key_covers_every_header_that_is_included():
     for path in SOURCES.rglob("*.[ch]"):
         source = path.read_text()
         for name in re.findall(r'#include "(.+)"', source):
-            assert (SOURCES / name).read_text() in included_by(source, SOURCES), (path, name)
+            (header,) = [folder / name for folder in (SOURCES, SHARED_HEADERS) if (folder / name).exists()]
+            assert header.read_text() in included_by(source, SOURCES), (path, name)
 
 
 def test_a_header_in_the_working_directory_is_not_taken_for_ours(compiles, tmp_path, monkeypatch):

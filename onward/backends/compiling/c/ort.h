@@ -27,6 +27,8 @@ typedef struct {
                                       const void **value);
     void *unused6[7];
     void (*ReleaseTensorTypeAndShapeInfo)(void *shape); /* 99 */
+    void *unused7[93];
+    Status (*KernelContext_GetGPUComputeStream)(const void *context, void **stream); /* 193 */
 } Api;
 
 typedef struct {
