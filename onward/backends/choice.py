@@ -9,6 +9,7 @@ from copy import copy
 from onward.backends.backend import Backend, BackendUnavailable, Downgrade
 from onward.backends.cpu import Native
 from onward.backends.cuda import Cuda, probe
+from onward.backends.cuda.fused import FusedCuda
 from onward.backends.portable import PORTABLE
 from onward.errors import OnwardError, OnwardWarning
 from onward.ir import DType, Graph
@@ -35,15 +36,17 @@ class BackendChoice:
         """With `quiet`, falling back draws no warning."""
         self.threads, self._target, self._quiet = threads, _checked(target), quiet
         self.backend: Backend = PORTABLE if device == CPU else Cuda(device=device)
-        applies = device == CPU and not eager
-        if self._target == "native" and not applies:
+        if self._target == "native" and eager:
             raise OnwardError(
-                "The native target compiles whole steps for the CPU. "
-                "Use it with --device cpu and without --no-graph, or use --target portable."
+                "The native target compiles whole steps. Use it without --no-graph, or use --target portable."
             )
-        if self._target != "portable" and applies:
+        if self._target != "portable" and not eager:
             try:
-                self.backend = Native.for_this_machine(threads, precision)
+                self.backend = (
+                    Native.for_this_machine(threads, precision)
+                    if device == CPU
+                    else FusedCuda.for_device(device)
+                )
             except BackendUnavailable as error:
                 self._give_up(error)
 

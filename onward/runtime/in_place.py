@@ -27,7 +27,7 @@ def order_writes_last(graph: Graph) -> Graph:
     copies: dict[Node, Value] = {}
 
     def fence(node: Node, inputs: list[Value | None]) -> Sequence[Value]:
-        if node in waits and node.op == KERNEL:  # it ignores inputs beyond its own
+        if node in waits and (kernel := kernel_of(node)) and kernel.ignores_extra_inputs:
             signals = [_signal(copies[reader]) for reader in waits[node]]
             outputs = emit(KERNEL, [*inputs, *signals], node.attrs, types=[y.type for y in node.outputs])
             copies[node] = outputs[0]
@@ -62,6 +62,8 @@ def _can_write(new: Value, old: Value, readers: Sequence[Node], viewed: Mapping[
         return False
     read = [i for i, value in enumerate(writer.inputs) if value is not None and viewed.get(value) is old]
     if kernel := kernel_of(writer):
+        if not writer.inputs and not kernel.ignores_extra_inputs:  # it could not be made to wait
+            return False
         return all((i, writer.outputs.index(new)) in kernel.in_place for i in read)
     return not read or writer.op in _READ_BEFORE_WRITE or (writer.op == "Gemm" and read == [2])
 

@@ -26,6 +26,11 @@ class Profiler:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._sessions: list[tuple[onnxruntime.InferenceSession, dict[str, tuple[str, str]]]] = []
+        self._recorded: list[Timing] = []
+
+    def record(self, timing: Timing) -> None:
+        """For a device that times its nodes itself."""
+        self._recorded.append(timing)
 
     def open_session(
         self, model: onnx.ModelProto, options: onnxruntime.SessionOptions, providers: Sequence[object]
@@ -41,7 +46,7 @@ class Profiler:
 
     def stop(self) -> list[Timing]:
         """Without each session's first run, which also sets up its memory."""
-        timings = []
+        timings, self._recorded = self._recorded, []
         while self._sessions:
             session, places = self._sessions.pop()
             origin = session.get_profiling_start_time_ns() // 1000

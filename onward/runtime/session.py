@@ -24,11 +24,12 @@ def session_for(
     threads: int,
     *,
     spin: bool,
+    profiled: bool = True,
     providers: Sequence[object] = ON_CPU,
     entries: Mapping[str, str] | None = None,
     link: Callable[[Graph, onnxruntime.SessionOptions], Graph] | None = None,
 ) -> onnxruntime.InferenceSession:
-    """`spin` keeps its threads awake between runs."""
+    """`spin` keeps its threads awake between runs. `profiled` puts it under the active profiler, if any."""
     _share_one_arena()
     options = plain_options(threads)
     for key, entry in {"session.use_env_allocators": "1", **(entries or {})}.items():
@@ -38,7 +39,7 @@ def session_for(
     options.enable_mem_reuse = False
     if not spin:
         options.add_session_config_entry("session.force_spinning_stop", "1")
-    profiler = profiling.active.get()
+    profiler = profiling.active.get() if profiled else None
     model, arrays = outline(link(graph, options) if link else graph)
     large = _place_literals(model, arrays)
     if large:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -33,7 +33,10 @@ def compiled(jobs: Mapping[_Key, Job], most_at_once: int | None = None) -> dict[
     """The result of each job. Processes that start together share the work."""
     try:
         folder = private_folder()
-        paths = {key: folder / _file_name(job) for key, job in jobs.items()}
+        paths = {
+            key: folder / _file_name([job.source, *job.settings], job.suffixes[1])
+            for key, job in jobs.items()
+        }
         by_path = {paths[key]: job for key, job in jobs.items()}
         for path in by_path:
             with suppress(OSError):  # it is new, or the folder is read-only
@@ -58,8 +61,13 @@ def content_of(path: Path) -> bytes:
     return path.read_bytes()[:-_CHECKSUM_BYTES]
 
 
-def _file_name(job: Job) -> str:
-    return hashlib.sha256("\0".join([job.source, *job.settings]).encode()).hexdigest()[:32] + job.suffixes[1]
+def receipt_for(facts: Iterable[str]) -> Path:
+    """Where to note that something has passed a check."""
+    return private_folder() / _file_name(facts, ".passed")
+
+
+def _file_name(parts: Iterable[str], suffix: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32] + suffix
 
 
 def _evict(folder: Path) -> None:

@@ -5,7 +5,7 @@ import re
 import stat
 from pathlib import Path
 
-OWN_FILE = re.compile(r"(?P<key>[0-9a-f]{32})\.(c|so|py|cubin|lock|\d+\.partial)")
+OWN_FILE = re.compile(r"(?P<key>[0-9a-f]{32})\.(c|so|py|cubin|passed|lock|\d+\.partial)")
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 

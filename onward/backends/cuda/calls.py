@@ -34,4 +34,6 @@ class Convolution(NamedTuple):
 class GpuKernel(Kernel):
     """`source` is a Python module of Triton functions, and is empty if no call needs one."""
 
+    ignores_extra_inputs = False  # they would shift the positions of the outputs
+
     calls: tuple[Launch | Convolution, ...]

@@ -1,21 +1,29 @@
 """The native target on a GPU: Triton kernels and cuDNN calls, as custom ops of the CUDA provider."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from onward.backends.backend import Backend
 from onward.backends.cuda import Cuda
 from onward.backends.cuda.kernels import lowering
+from onward.backends.cuda.launcher.host import receipt_of, require_tools
 from onward.backends.cuda.loops import LOOP_LIMITS, render_kernel
 from onward.ir import DType, Graph, Node, Value
 from onward.passes import dumped
 from onward.passes.fusion.loops import fuse_loops
 from onward.passes.lowering import Outputs
 from onward.passes.precision import mix_for_loops
+from onward.runtime import Device, Program
 
 
 class FusedCuda(Cuda):
     name = "native"
     fuses_loops = True
+
+    @classmethod
+    def for_device(cls, device: Device) -> "FusedCuda":
+        require_tools(device)
+        return cls(device=device)
 
     def __str__(self) -> str:
         return f"{self.device} ({self.name})"
@@ -29,6 +37,9 @@ class FusedCuda(Cuda):
 
     def fuse_loops(self, graph: Graph) -> Graph:
         return dumped("fuse_loops", fuse_loops(graph, LOOP_LIMITS, render_kernel))
+
+    def receipt(self, program: Program) -> Path | None:
+        return receipt_of(program.stages, self.device)
 
     def without_kernels(self) -> Backend:
         return Cuda(device=self.device)

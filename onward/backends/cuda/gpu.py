@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import runtime as cudart
 
-from onward.errors import OnwardError
+from onward.errors import OnwardError, OutOfMemoryError
 from onward.ir import Array
 from onward.runtime.variable import Variable
 
@@ -20,7 +20,9 @@ def _checked(result: tuple[Any, ...]) -> Any:
     """Every call returns an error code, and then what it made."""
     error, *made = result
     if error == cudart.cudaError_t.cudaErrorMemoryAllocation:
-        raise OnwardError("The GPU is out of memory. Use a smaller batch, with --accumulate, or --recompute.")
+        raise OutOfMemoryError(
+            "The GPU is out of memory. Use a smaller batch, with --accumulate, or --recompute."
+        )
     if error != _SUCCESS:
         raise OnwardError(f"CUDA failed with {error.name}. Check the driver with `nvidia-smi`.")
     return made[0] if made else None
@@ -34,8 +36,9 @@ def _owned(owner: object, handle: Any, free: Callable[[Any], object]) -> Any:
 class Event:
     """Marks the point that a stream's queue has reached."""
 
-    def __init__(self, stream: "Stream") -> None:
-        handle = _checked(cudart.cudaEventCreateWithFlags(cudart.cudaEventDisableTiming))
+    def __init__(self, stream: "Stream", *, timed: bool = False) -> None:
+        flags = cudart.cudaEventDefault if timed else cudart.cudaEventDisableTiming
+        handle = _checked(cudart.cudaEventCreateWithFlags(flags))
         self.handle = _owned(self, handle, cudart.cudaEventDestroy)
         _checked(cudart.cudaEventRecord(handle, stream.handle))
 
@@ -45,6 +48,10 @@ class Event:
             return False
         _checked(result)
         return True
+
+    def microseconds_since(self, earlier: "Event") -> float:
+        """Both must be timed, and have passed."""
+        return 1e3 * float(_checked(cudart.cudaEventElapsedTime(earlier.handle, self.handle)))
 
 
 class Stream:
@@ -72,6 +79,7 @@ class Stream:
 
 class DeviceMemory:
     def __init__(self, size: int) -> None:
+        self.size = size
         self.address: int = _owned(self, _checked(cudart.cudaMalloc(max(size, 1))), cudart.cudaFree)
 
 

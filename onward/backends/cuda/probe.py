@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,13 @@ INSTALL = "Install them with `pip install 'onward[cuda]'`."
 
 _CUDA, _FIRST_DRIVER = 13, 580  # what onnxruntime-gpu is built with, and the first driver to run that
 _CAPABILITY = (75, 76)  # the driver's attributes for its major and minor number
+_MULTIPROCESSORS = 16
+
+
+class GpuKind(NamedTuple):
+    capability: int  # as in `sm_90`
+    multiprocessors: int
+    driver_version: int
 
 
 @cache
@@ -36,6 +44,13 @@ def count_gpus() -> int | None:
     if (driver := _driver()) is None:
         return None
     return 0 if driver.cuInit(0) else _ask("cuDeviceGetCount")
+
+
+def kind_of(index: int) -> GpuKind:
+    major, minor, count = (
+        _ask("cuDeviceGetAttribute", name, index) for name in (*_CAPABILITY, _MULTIPROCESSORS)
+    )
+    return GpuKind(10 * major + minor, count, _ask("cuDriverGetVersion"))
 
 
 def what_is_missing() -> list[str]:
@@ -82,7 +97,7 @@ def why_kernels_fail(index: int) -> list[str]:
     """Tries one kernel, since each wheel holds code for other architectures, and none says for which."""
     if (error := _trial_error(index)) is None:
         return []
-    capability = ".".join(str(_ask("cuDeviceGetAttribute", part, index)) for part in _CAPABILITY)
+    capability = kind_of(index).capability / 10
     return [
         f"onnxruntime-gpu {onnxruntime.__version__} cannot run on cuda:{index}, which has compute capability "
         f"{capability}: {error.rstrip('.')}. The wheel may hold no code for this GPU."

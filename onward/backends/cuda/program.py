@@ -1,21 +1,28 @@
 """A program on a GPU. A run only queues work; the host waits when it reads a result."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from weakref import WeakSet, proxy
 
+from onward.backends.backend import BackendUnavailable
 from onward.backends.cuda.gpu import Gpu, gpu_at
+from onward.backends.cuda.launcher.library import as_failed_launch
+from onward.backends.cuda.launcher.linking import Linker
+from onward.backends.cuda.launcher.stopwatch import Stopwatch
 from onward.backends.cuda.runs import PlainRun, Replay
 from onward.backends.cuda.sessions import open_on_gpu
 from onward.backends.cuda.staging import staging_of
 from onward.backends.cuda.workarounds import avoid_kernel_faults
-from onward.errors import OnwardError
+from onward.errors import OnwardError, OnwardWarning
 from onward.ir import Array, Graph
 from onward.ir.graph import NEXT
 from onward.ir.ops.collectives import SPARSE_SUM, Collective
+from onward.runtime import profiling
 from onward.runtime.device import Device
 from onward.runtime.distributed.world import Transfer
-from onward.runtime.program import RUN_ERRORS, Call, Program, Stage, failure_reason
+from onward.runtime.memory import as_out_of_memory, explaining_out_of_memory
+from onward.runtime.program import RUN_ERRORS, Call, Program, Segment, Stage, failure_reason
 from onward.runtime.variable import Variable
 
 # A program that is captured as a CUDA graph never frees its temporaries, so only a few shapes get one.
@@ -29,8 +36,10 @@ class GpuProgram(Program):
     ) -> None:
         self._gpu = gpu_at(device.index)
         self._staging = staging_of(self._gpu)
-        self._may_replay = len(_replayed) < _MAX_REPLAYED
-        super().__init__(stages, state, threads, device)
+        self._linker = Linker(self._gpu, (stage.graph for stage in stages if isinstance(stage, Segment)))
+        self._may_replay = len(_replayed) < _MAX_REPLAYED and profiling.active.get() is None
+        with explaining_out_of_memory():
+            super().__init__(stages, state, threads, device)
 
     def run(self, feeds: Mapping[str, Array]) -> None:
         self._gpu.activate()
@@ -43,7 +52,8 @@ class GpuProgram(Program):
                 for call in self._calls:
                     call()
         except RUN_ERRORS as error:
-            raise OnwardError(f"The step failed on {self._device}: {failure_reason(error)}") from None
+            failure = OnwardError(f"The step failed on {self._device}: {failure_reason(error)}")
+            raise as_failed_launch(error) or as_out_of_memory(error) or failure from None
         for variable in self._written:
             assert variable.mirror is not None
             variable.mirror.ahead = True
@@ -62,13 +72,29 @@ class GpuProgram(Program):
         return NcclTransfer(self._gpu, buckets[0])
 
     def _call(self, graph: Graph, *, spin: bool) -> Call:
-        graph = avoid_kernel_faults(graph)
+        graph = self._linker.link(avoid_kernel_faults(graph))
         # ORT would expect an input that nothing reads on the CPU.
         graph = Graph({name: x for name, x in graph.inputs.items() if graph.uses(x)}, graph.outputs)
+        if profiler := profiling.active.get():
+            return self._timed(graph, Stopwatch(self._gpu, self._linker, profiler))
         return self._open(graph, replay=self._may_replay)
 
-    def _open(self, graph: Graph, *, replay: bool) -> Call:
-        opened = open_on_gpu(graph, self._gpu, self._threads, replay=replay)
+    def _timed(self, graph: Graph, stopwatch: Stopwatch) -> Call:
+        try:
+            run = self._open(stopwatch.marked(graph), replay=False)
+        except BackendUnavailable as reason:
+            message = f"The profile shows how long ops take to launch, and not to run: {reason}."
+            warnings.warn(message, OnwardWarning, stacklevel=2)
+            return self._open(graph, replay=False, profiled=True)
+
+        def run_and_read() -> None:
+            run()
+            stopwatch.read()
+
+        return run_and_read
+
+    def _open(self, graph: Graph, *, replay: bool, profiled: bool = False) -> Call:
+        opened = open_on_gpu(graph, self._gpu, self._threads, replay=replay, profiled=profiled)
         binding = self._bind(opened.session, graph)
         if not opened.replays:
             on_cpu = {name: self._location(name, graph.inputs[name]) for name in opened.inputs_on_cpu}

@@ -60,18 +60,21 @@ class Replay:
         self._thread = threading.local()  # ORT captures anew for each thread
 
     def __call__(self) -> None:
+        refusal = None
         if self._replay and not hasattr(self._thread, "has_captured"):
             try:
                 self._run_and_restore(self._replay)
                 self._thread.has_captured = True
             except (*RUN_ERRORS, OnwardError) as error:
                 self._replay = None  # the session may hold half a graph, which it would replay
-                warn_of_failed_capture(failure_reason(error))
+                refusal = failure_reason(error)
         if self._replay:
             self._replay()
         else:
             self._plain = self._plain or self._open_plain()
             self._plain()
+        if refusal is not None:  # only now, since a step that cannot run at all has failed again
+            warn_of_failed_capture(refusal)
 
     def _run_and_restore(self, run: Call) -> None:
         stream = self._gpu.stream

@@ -2,13 +2,16 @@
 
 import warnings
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from onward.backends.cuda.gpu import Gpu
+from onward.backends.cuda.launcher.library import load_library
 from onward.backends.cuda.probe import INSTALL, PROVIDER
 from onward.errors import OnwardError, OnwardWarning
 from onward.ir import Graph
+from onward.ir.bodies import nested_nodes
+from onward.ir.ops.kernel import KERNEL
 from onward.ir.ort import onnxruntime
 from onward.runtime.program import RUN_ERRORS, failure_reason
 from onward.runtime.session import session_for
@@ -30,11 +33,12 @@ class GpuSession(NamedTuple):
     inputs_on_cpu: list[str]
 
 
-def open_on_gpu(graph: Graph, gpu: Gpu, threads: int, *, replay: bool) -> GpuSession:
+def open_on_gpu(graph: Graph, gpu: Gpu, threads: int, *, replay: bool, profiled: bool) -> GpuSession:
     """With `replay`, the segment is captured as a CUDA graph if it has no control flow and no CPU work."""
     gpu.finish()  # the new session's constants may land where the last step has its temporaries
     _share_one_arena(gpu.index)
-    session = _open(graph, gpu, threads, replay=False)
+    open_ = partial(_open, graph, gpu, threads, profiled=profiled)
+    session = open_(replay=False)
     if on_cpu := _ops_on_cpu(session):
         listed = ", ".join(f"{op} ({count})" for op, count in sorted(on_cpu.items()))
         message = (
@@ -45,7 +49,7 @@ def open_on_gpu(graph: Graph, gpu: Gpu, threads: int, *, replay: bool) -> GpuSes
     inputs_on_cpu = [each.name for each, memory in places if memory.name != "Cuda"]
     if replay and not on_cpu and not inputs_on_cpu and not _needs_host(graph):
         try:
-            return GpuSession(_open(graph, gpu, threads, replay=True), True, [])
+            return GpuSession(open_(replay=True), True, [])
         except RUN_ERRORS as error:
             warn_of_failed_capture(failure_reason(error))
     return GpuSession(session, False, inputs_on_cpu)
@@ -56,7 +60,9 @@ def warn_of_failed_capture(reason: str) -> None:
     warnings.warn(message, OnwardWarning, stacklevel=2)
 
 
-def _open(graph: Graph, gpu: Gpu, threads: int, *, replay: bool) -> onnxruntime.InferenceSession:
+def _open(
+    graph: Graph, gpu: Gpu, threads: int, *, replay: bool, profiled: bool
+) -> onnxruntime.InferenceSession:
     options = {
         "device_id": str(gpu.index),
         "user_compute_stream": str(int(gpu.stream.handle)),
@@ -64,12 +70,26 @@ def _open(graph: Graph, gpu: Gpu, threads: int, *, replay: bool) -> onnxruntime.
     }
     entries = _OWN_ARENA if replay else _RECORD
     providers = [(PROVIDER, options), "CPUExecutionProvider"]
-    session = session_for(graph, threads, spin=False, providers=providers, entries=entries)
+    session = session_for(
+        graph,
+        threads,
+        spin=False,
+        profiled=profiled,
+        providers=providers,
+        entries=entries,
+        link=_with_launcher,
+    )
     if PROVIDER not in session.get_providers():  # ORT only logs this
         raise OnwardError(
             f"ONNX Runtime cannot load its CUDA provider, for lack of CUDA's libraries. {INSTALL}"
         )
     return session
+
+
+def _with_launcher(graph: Graph, options: onnxruntime.SessionOptions) -> Graph:
+    if any(node.op == KERNEL for node in nested_nodes(graph)):
+        options.register_custom_ops_library(str(load_library().path))
+    return graph
 
 
 def _ops_on_cpu(session: onnxruntime.InferenceSession) -> Counter[str]:

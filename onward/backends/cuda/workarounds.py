@@ -13,11 +13,15 @@ import numpy as np
 from onward.errors import UnsupportedError
 from onward.ir import Graph, Node, TensorType, Value, constant, emit, op, replay
 from onward.ir.ops.indexing import iota
+from onward.ir.ops.kernel import KERNEL
 from onward.ir.ops.window import PADDING, pool_window
+from onward.ir.schema import VIEWS
 from onward.ir.types import FLOAT64, INT64, UNKNOWN
 
 _MAX_CONCAT_INPUTS = 32  # while a CUDA graph is captured
 _MAX_ELEMENTS = 2**31 - 1
+# Generated kernels have 64-bit offsets where they need them, and the others index nothing.
+_ANY_SIZE = VIEWS | {KERNEL, "Shape"}
 _BLOCK = 256  # threads
 
 _Outputs = Value | Sequence[Value] | None
@@ -27,7 +31,8 @@ def avoid_kernel_faults(graph: Graph) -> Graph:
     """Before: ops that ONNX Runtime has. After: the same results, from nodes that are safe on CUDA."""
 
     def rewrite(node: Node, inputs: list[Value | None]) -> _Outputs:
-        _require_int32_positions(node)
+        if node.op not in _ANY_SIZE:
+            _require_int32_positions(node)
         return _WORKAROUNDS[node.op](node, *inputs) if node.op in _WORKAROUNDS else None
 
     return graph.rewrite(rewrite).rewrite(_with_spare_rows).map_bodies(avoid_kernel_faults)

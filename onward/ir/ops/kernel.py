@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from onward.ir.builder import emit
 from onward.ir.types import TensorType
@@ -13,6 +14,9 @@ KERNEL = "native.Kernel"
 @dataclass(frozen=True)
 class Kernel:
     """Source code in the backend's language. It holds shapes and numbers, never text from a model."""
+
+    # Whether a node may have inputs beyond those that the kernel reads.
+    ignores_extra_inputs: ClassVar[bool] = True
 
     name: str  # for profiles
     source: str = field(repr=False)

@@ -7,6 +7,7 @@ import numpy as np
 from onward.ir import Graph, TensorType, emit, op
 from onward.ir.graph import views_of
 from onward.ir.ops.indexing import iota
+from onward.ir.ops.kernel import KERNEL
 from onward.ir.ops.window import PADDING, pool_window
 from onward.ir.types import BFLOAT16, FLOAT16, FLOAT32
 
@@ -33,6 +34,8 @@ def refusal_under_capture(graph):
 def check(graph):
     for node in all_nodes(graph):
         y = node.outputs[0]
+        if node.op in (KERNEL, "Reshape", "Shape"):
+            continue
         assert all(x.size < 2**31 for x in (*node.operands, *node.outputs)), f"{node} overflows int32"
         if node.op == "ScatterElements" and node.attrs["reduction"] != "none":
             assert y.is_float, f"{node} reduces the bits of integers as floats"
@@ -57,7 +60,11 @@ def as_cuda_computes(graph):
 
 
 def _through_float32(node, inputs):
-    if node.op == "Cast" or "captured" in node.attrs or all(x.dtype not in _LOW for x in node.operands):
+    if (
+        node.op in ("Cast", KERNEL)
+        or "captured" in node.attrs
+        or all(x.dtype not in _LOW for x in node.operands)
+    ):
         return None
     wide = [x.astype(FLOAT32) if x is not None and x.dtype in _LOW else x for x in inputs]
     types = [TensorType(FLOAT32, y.shape) if y.dtype in _LOW else y.type for y in node.outputs]

@@ -11,7 +11,8 @@ from benchmarks.gpu import checks as gpu_checks
 from benchmarks.gpu.runner import FAILED, PASSED, RESULT, SKIPPED, Check, run_checks
 from benchmarks.workloads import Workload
 from onward import models, nn
-from tests.backends.cuda.stand_in import Nccl, Session, stand_in_gpu
+from tests.backends.cuda.stand_in import Session, stand_in_gpu
+from tests.backends.cuda.stand_in.runtime import Nccl
 
 
 @pytest.fixture

@@ -37,12 +37,12 @@ def test_auto_trains_on_the_cpu_with_one_warning_and_cuda_is_an_error(host, reas
 
 
 @pytest.mark.parametrize("host", [host for host, _ in UNSERVED])
+@pytest.mark.filterwarnings("error::onward.OnwardWarning")
 def test_without_the_probe_the_step_fails_there(host, monkeypatch):
     monkeypatch.setattr(probe, "what_is_missing", list)
     monkeypatch.setattr(probe, "why_kernels_fail", lambda index: [])
     with (
         stand_in_gpu(**host),
-        pytest.warns(onward.OnwardWarning),
         pytest.raises(onward.OnwardError, match="step failed"),
     ):
         make("auto").step(X, Y)

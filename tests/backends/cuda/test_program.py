@@ -6,7 +6,8 @@ from onward import nn, optim
 from onward.backends import find_device
 from onward.backends.cuda import probe
 from onward.runtime import Device
-from tests.backends.cuda.stand_in import Error, Session, stand_in_gpu
+from tests.backends.cuda.stand_in import Session, stand_in_gpu
+from tests.backends.cuda.stand_in.runtime import Error
 
 generator = np.random.default_rng(0)
 X, Y = generator.normal(size=(24, 64)).astype(np.float32), generator.integers(0, 3, 24)

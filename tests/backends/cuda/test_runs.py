@@ -10,7 +10,8 @@ from onward.ir import op
 from onward.passes import cutting
 from onward.runtime import Device
 from tests.backends.cuda import kernel_faults
-from tests.backends.cuda.stand_in import Error, Fail, Session, stand_in_gpu
+from tests.backends.cuda.stand_in import Fail, Session, stand_in_gpu
+from tests.backends.cuda.stand_in.runtime import Error
 from tests.backends.cuda.test_program import X, Y, make
 from tests.backends.cuda.test_workarounds import run
 

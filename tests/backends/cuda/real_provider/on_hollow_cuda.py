@@ -15,7 +15,7 @@ from onward.backends import find_device
 from onward.backends.cuda import Cuda, probe, workarounds
 from onward.ir import op, type_of
 from onward.runtime import Device, Segment
-from tests.backends.cuda.stand_in import Error, Runtime
+from tests.backends.cuda.stand_in.runtime import Error, Runtime
 from tests.backends.cuda.test_default_sizes import PRECISIONS, at_default_size
 from tests.backends.cuda.test_workarounds import graph_of, planted, run
 

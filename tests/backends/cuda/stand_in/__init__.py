@@ -1,108 +1,29 @@
 """A stand-in for a GPU, under which all of Onward's own CUDA code runs.
 
-Its memory is a separate, poisoned piece of the host's, its streams do their work at once, and its sessions
-are the CPU provider's. So it checks what is copied, bound and restored, but not how streams are ordered.
+Its memory is a poisoned piece of the host's, and its streams work as late as CUDA allows (`runtime`).
+Its sessions are the CPU provider's. Their kernel nodes go through the real launcher, into `libraries`.
 It has the known faults of ONNX Runtime's CUDA provider: those of its kernels are in `kernel_faults`.
 """
 
-import ctypes
-import enum
 import sys
 import threading
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
-
 from onward.backends.cuda import probe
+from onward.backends.cuda.launcher import convolutions, cubins, library
 from onward.ir import Graph, full
 from onward.ir.ort import ON_CPU, onnxruntime, open_session
-from onward.ir.types import BFLOAT16
-from onward.runtime import Variable, current_world, session
+from onward.runtime import Variable, session
 from tests.backends.cuda import kernel_faults
+from tests.backends.cuda.stand_in.libraries import Libraries
+from tests.backends.cuda.stand_in.runtime import Nccl, Runtime
 
 Fail = onnxruntime.capi.onnxruntime_pybind11_state.Fail
 # The wheel for Linux on x86-64 has code for these, and no PTX.
 ARCHITECTURES = {(7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (12, 0)}
-
-Error = enum.IntEnum("Error", "cudaSuccess cudaErrorMemoryAllocation cudaErrorNotReady", start=0)
-
-
-def _at(address, count, dtype=np.uint8):
-    return np.frombuffer((ctypes.c_uint8 * (count * np.dtype(dtype).itemsize)).from_address(address), dtype)
-
-
-class Runtime:
-    """The part of `cuda.bindings.runtime` that Onward calls."""
-
-    cudaError_t = Error
-    cudaMemcpyKind = SimpleNamespace(cudaMemcpyDefault=4)
-    cudaStreamCaptureStatus = SimpleNamespace(cudaStreamCaptureStatusNone=0)
-    cudaEventDisableTiming, cudaStreamNonBlocking, cudaHostAllocDefault = 2, 1, 0
-
-    def __init__(self):
-        self.memory, self.copied_bytes, self.waits = {}, 0, 0
-        self.capturing = False
-
-    def cudaMalloc(self, size):
-        block = np.full(size, 0xFF, np.uint8)
-        self.memory[block.ctypes.data] = block
-        return Error.cudaSuccess, block.ctypes.data
-
-    def cudaHostAlloc(self, size, flags):
-        return self.cudaMalloc(size)
-
-    def cudaFree(self, address):
-        del self.memory[address]
-
-    def cudaMemcpyAsync(self, target, source, size, kind, stream):
-        if not self.capturing:
-            ctypes.memmove(target, source, size)
-        self.copied_bytes += size
-        return (Error.cudaSuccess,)
-
-    def cudaEventSynchronize(self, event):
-        self.waits += 1
-        return (Error.cudaSuccess,)
-
-    def cudaStreamIsCapturing(self, stream):
-        return Error.cudaSuccess, int(self.capturing)
-
-    def cudaStreamEndCapture(self, stream):
-        self.capturing = False
-        return Error.cudaSuccess, 1
-
-    def _create(self, flags):
-        return Error.cudaSuccess, 1
-
-    def _succeed(self, *arguments):
-        return (Error.cudaSuccess,)
-
-    cudaFreeHost = cudaFree
-    cudaGraphDestroy = _succeed
-    cudaEventCreateWithFlags = cudaStreamCreateWithFlags = _create
-    cudaSetDevice = cudaEventRecord = cudaEventQuery = cudaEventDestroy = cudaStreamWaitEvent = _succeed
-
-
-class Nccl:
-    """The part of `nccl.bindings.nccl` that Onward calls, over MPI."""
-
-    DataType = SimpleNamespace(Bfloat16=BFLOAT16, Float16=np.float16, Float32=np.float32, Float64=np.float64)
-    RedOp = SimpleNamespace(Sum=0)
-    NCCLError = OSError
-
-    def UniqueId(self):
-        return bytes(128)
-
-    def get_unique_id(self):
-        return bytes(range(128))
-
-    def comm_init_rank(self, ranks, unique_id, rank):
-        assert (ranks, unique_id) == (current_world().world_size, self.get_unique_id())
-
-    def all_reduce(self, source, target, count, dtype, op, communicator, stream):
-        _at(target, count, dtype)[:] = current_world().sum(_at(source, count, dtype).astype(np.float64))
 
 
 class Driver:
@@ -121,7 +42,7 @@ class Driver:
         answer._obj.value = self._version
 
     def cuDeviceGetAttribute(self, answer, attribute, device):
-        answer._obj.value = self._capability[{75: 0, 76: 1}[attribute]]
+        answer._obj.value = {75: self._capability[0], 76: self._capability[1], 16: 132}[attribute]
 
     def launch(self):
         if self._version < 13000:
@@ -138,7 +59,10 @@ class Driver:
 
 
 class Session:
-    """Like ORT's, it executes three times in each thread's first run of a CUDA graph."""
+    """Like ORT's, it executes three times in each thread's first run of a CUDA graph.
+
+    A first run is done at once, so that it can fail. Later ones that do not synchronise are only queued.
+    """
 
     on_cpu = ()
     executes = True
@@ -146,6 +70,8 @@ class Session:
     def __init__(self, gpu, graph, threads, *, providers, entries, **options):
         self.gpu, self.graph = gpu, graph
         self.replays = providers[0][1]["enable_cuda_graph"] == "1"
+        self._stream, self._may_queue = int(providers[0][1]["user_compute_stream"]), False
+        self._is_profiled = options["profiled"]
         kernel_faults.check(graph)
         runnable = kernel_faults.as_cuda_computes(graph) if self.executes else _nothing(graph)
         self._real = session.session_for(runnable, threads, **options)
@@ -179,7 +105,10 @@ class Session:
         self.gpu.driver.launch()
         if self.replays and not hasattr(self._thread, "has_captured"):
             self._capture(binding)
-        self._real.run_with_iobinding(binding.real)
+        self.gpu.runtime.enqueue(self._stream, partial(self._execute, binding))
+        if options is None or not self._may_queue:
+            self.gpu.runtime.drain(self._stream)
+        self._may_queue = not self._is_profiled
         if (
             options is not None
             and options.get_run_config_entry("disable_synchronize_execution_providers") == "1"
@@ -189,10 +118,18 @@ class Session:
             assert not self.replays, "the graph uploads from pinned buffers that are now freed"
             self.pinned_buffers = 0
 
+    def _execute(self, binding):
+        try:
+            self._real.run_with_iobinding(binding.real)
+        finally:
+            if self.gpu.libraries.errors:
+                raise AssertionError("a kernel has failed") from self.gpu.libraries.errors.pop()
+
     def _capture(self, binding):
         self._thread.has_captured = True
+        self.gpu.runtime.drain(self._stream)
         for _ in range(2):
-            self._real.run_with_iobinding(binding.real)
+            self._execute(binding)
         if refusal := kernel_faults.refusal_under_capture(self.graph):
             self.gpu.runtime.capturing = self._half_captured = True
             raise Fail(refusal)
@@ -209,9 +146,10 @@ def _nothing(graph):
 def stand_in_gpu(count=1, capability=(9, 0), driver_version=13000):
     runtime = Runtime()
     gpu = SimpleNamespace(runtime=runtime, driver=Driver(count, capability, driver_version), sessions=[])
+    gpu.libraries = Libraries(runtime)
     packages = {
         "cuda.bindings": SimpleNamespace(runtime=runtime),
-        "nccl.bindings": SimpleNamespace(nccl=Nccl()),
+        "nccl.bindings": SimpleNamespace(nccl=Nccl(runtime)),
     }
 
     def session_for(*arguments, **options):
@@ -233,16 +171,39 @@ def stand_in_gpu(count=1, capability=(9, 0), driver_version=13000):
         stack.enter_context(
             mock.patch.object(onnxruntime, "get_available_providers", lambda: [probe.PROVIDER, *ON_CPU])
         )
+        stack.enter_context(mock.patch.object(cubins, "compile_functions", gpu.libraries.compile_functions))
+        stack.enter_context(launching_into(gpu.libraries.functions))
         stack.enter_context(mock.patch.object(Variable, "any_mirrored", False))
         stack.enter_context(mock.patch.object(onnxruntime, "create_and_register_allocator_v2"))
         stack.enter_context(mock.patch("onward.backends.cuda.sessions.session_for", session_for))
         yield gpu
 
 
+@contextmanager
+def launching_into(functions):
+    """The launcher calls `functions`, and its nodes belong to the CPU provider."""
+    try:
+        with mock.patch.multiple(library, PROVIDER=ON_CPU[0], _nvidia_libraries=lambda: [functions]):
+            yield
+    finally:
+        for cached in (library.load_library, convolutions._handle, convolutions._plan):
+            cached.cache_clear()
+
+
 def _forget(packages):
     """So that the next import is of the real thing, or of a new stand-in."""
-    for name in ("gpu", "nccl", "program", "runs", "sessions", "staging"):
-        sys.modules.pop(f"onward.backends.cuda.{name}", None)
-        vars(sys.modules["onward.backends.cuda"]).pop(name, None)
+    for name in (
+        "gpu",
+        "nccl",
+        "program",
+        "runs",
+        "sessions",
+        "staging",
+        "launcher.linking",
+        "launcher.stopwatch",
+    ):
+        package, _, module = f"onward.backends.cuda.{name}".rpartition(".")
+        sys.modules.pop(f"{package}.{module}", None)
+        vars(sys.modules[package]).pop(module, None)
     for name in packages:
         del sys.modules[name]
