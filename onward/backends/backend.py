@@ -37,6 +37,8 @@ class Backend(ABC):
     fuses_loops: ClassVar[bool] = False
     # Whether lowerings may choose the forms that are fast in the CPU provider's kernels alone.
     has_cpu_kernels: ClassVar[bool] = True
+    # Whether a large step computes cheap activations again in its backward pass, to save memory.
+    recomputes_cheap_values: ClassVar[bool] = True
     # The longest sequence for which a recurrent step is unrolled, in place of a Scan.
     unrolled_steps: ClassVar[int] = 0
 
@@ -95,7 +97,8 @@ class Backend(ABC):
     def finish(self, graph: Graph, memory: MemoryPlan = LEAN) -> Graph:
         """Turns a graph into the one that this backend runs."""
         graph = dumped("simplify", simplify(dumped("step", graph)))
-        graph = dumped("recompute", passes.recompute(graph, blocks=memory.recompute_blocks))
+        if memory.recompute_blocks or self.recomputes_cheap_values:
+            graph = dumped("recompute", passes.recompute(graph, blocks=memory.recompute_blocks))
         graph = dumped("lower", simplify(passes.lower(graph, self.lower_node)))
         graph = dumped("sink_transposes", simplify(passes.sink_transposes(graph)))
         graph = passes.fuse_gemms(graph, self.has_fused_matmul, fuses_loops=self.fuses_loops)

@@ -18,6 +18,7 @@ from onward.runtime import Device, Program
 
 class FusedCuda(Cuda):
     name = "native"
+    recomputes_cheap_values = False  # a step is bound by memory traffic, which that would add to
     fuses_loops = True
 
     @classmethod
