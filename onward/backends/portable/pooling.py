@@ -41,7 +41,7 @@ def _max_pool_gradient(backend: Backend, node: Node, g: Value, x: Value, y: Valu
     return batch_first(fold(first * _per_window(g), window, g.shape[0]), x.shape)
 
 
-def _shares(window: Window, count_padding: bool) -> Array:
+def average_shares(window: Window, count_padding: bool) -> Array:
     """[positions, 1]: one over the number of elements that each window averages."""
     counts: Array = np.ones(())
     for axis, size in enumerate(window.input):
@@ -57,7 +57,7 @@ def _average_pool(backend: Backend, node: Node, x: Value) -> Value:
     y = node.outputs[0]
     window = pool_window(node.attrs, x, y)
     sums = sum_picks(batch_last(x), window.sources())
-    return batch_first(sums * _shares(window, node.attrs["count_include_pad"]), y.shape)
+    return batch_first(sums * average_shares(window, node.attrs["count_include_pad"]), y.shape)
 
 
 @lowering("onward.AveragePoolGradient")
@@ -65,5 +65,5 @@ def _average_pool_gradient(backend: Backend, node: Node, g: Value) -> Value:
     window: Window = node.attrs["window"]
     entries = readers_of(window.sources().ravel(), window.pixels)
     positions = np.where(entries < 0, entries, entries % window.positions)
-    shared = batch_last(g) * _shares(window, node.attrs["count_padding"])
+    shared = batch_last(g) * average_shares(window, node.attrs["count_padding"])
     return batch_first(sum_picks(shared, positions), node.outputs[0].shape)
