@@ -6,9 +6,11 @@ from pathlib import Path
 from onward.backends.backend import Backend
 from onward.backends.cuda import Cuda
 from onward.backends.cuda.kernels import lowering
+from onward.backends.cuda.kernels.normalization import split_group_norms
 from onward.backends.cuda.launcher.host import receipt_of, require_tools
 from onward.backends.cuda.loops import LOOP_LIMITS, render_kernel
 from onward.ir import DType, Graph, Node, Value
+from onward.ir.types import FLOAT32
 from onward.passes import dumped
 from onward.passes.fusion.loops import fuse_loops
 from onward.passes.lowering import Outputs
@@ -32,6 +34,9 @@ class FusedCuda(Cuda):
     def lower_node(self, node: Node, inputs: Sequence[Value | None]) -> Outputs:
         outputs = lowering.apply(self, node, inputs)
         return super().lower_node(node, inputs) if outputs is None else outputs
+
+    def fuse_forward(self, graph: Graph, precision: DType = FLOAT32) -> Graph:
+        return split_group_norms(graph)
 
     def mix_precision(self, graph: Graph, low: DType) -> Graph:
         return mix_for_loops(graph, low)
