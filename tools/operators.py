@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 
+from onward.ir.ops.collectives import SUM
 from onward.ir.reading.function_bodies import has_body
 from onward.ir.reading.reader import IMPORTERS
 from onward.ir.schema import OPSET, OWN_DOMAIN, schema_of, split_domain
@@ -52,7 +53,7 @@ def other_domains() -> str:
     known = {*IMPORTERS, *registry.INPUT_RULES, *registry.JOINT_RULES, *registry.COMPOSITES, *registry.FLAT}
     by_domain = defaultdict(list)
     for domain, name in map(split_domain, known - standard):
-        if domain != OWN_DOMAIN:
+        if domain not in (OWN_DOMAIN, split_domain(SUM)[0]):
             by_domain[domain].append(name)
     places = {
         domain: f"`{domain}`" if domain else "the default domain, but not standard" for domain in by_domain

@@ -50,7 +50,7 @@ def export_step(
     metadata = {MANIFEST_KEY: json.dumps(manifest)}
     model.metadata_props.update(metadata)
     with writing(Path(folder, "state.safetensors")) as file:
-        state = {name: variable.read() for name, variable in variables.items()}
+        state = {name: variable.pull() for name, variable in variables.items()}
         file.write(safetensors.numpy.save(state, metadata))
         file.flush()  # a full disk must show before either file is replaced
         write_model(model, Path(folder, "step.onnx"))
