@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir
-from onnx import helper
 
+from onward.ir.protos import node_proto, type_proto
 from onward.ir.schema import schema_of
 from onward.ir.value import Value
 
@@ -24,32 +23,16 @@ def body_of(
     schema = schema_of(op, opset)
     if schema is None or not has_body(op, opset):
         return None
-    names = ["" if value is None else f"input{position}" for position, value in enumerate(inputs)]
-    call = helper.make_node(schema.name, names, [f"output{i}" for i in range(outputs)], domain=schema.domain)
-    call.attribute.extend(_attribute(schema, name, value) for name, value in attrs.items())
+    call = node_proto(op, inputs, attrs, outputs)
     function = _function(schema, opset, call, inputs)
     if not function.node:
         return None
     _bind(function.node, {attribute.name: attribute for attribute in call.attribute})
-    formals = [
-        [helper.make_empty_tensor_value_info(n) for n in ns] for ns in (function.input, function.output)
-    ]
-    body = onnx_ir.serde.deserialize_graph(
-        helper.make_graph(function.node, op, formals[0], formals[1][:outputs])
-    )
-    body.opset_imports.update({entry.domain: entry.version for entry in function.opset_import})
+    del function.output[outputs:]
+    body = onnx_ir.serde.deserialize_function(function).graph
     if schema.domain or "" not in body.opset_imports:  # another domain's bodies state that domain's version
         body.opset_imports[""] = onnx.defs.onnx_opset_version() if schema.domain else opset
     return body
-
-
-def _attribute(schema: Any, name: str, value: Any) -> onnx.AttributeProto:
-    if isinstance(value, np.ndarray):
-        return helper.make_attribute(name, onnx.numpy_helper.from_array(value))
-    if isinstance(value, onnx_ir.Graph):
-        return helper.make_attribute(name, onnx_ir.to_proto(value))
-    declared = schema.attributes.get(name)
-    return helper.make_attribute(name, value, attr_type=int(declared.type) if declared else None)
 
 
 def _function(
@@ -58,25 +41,14 @@ def _function(
     def nearest(versions: Sequence[int]) -> int:
         return max((version for version in versions if version <= opset), default=min(versions))
 
-    function = onnx.FunctionProto()
     if schema.has_function:
-        function.ParseFromString(
-            schema.get_function_with_opset_version(nearest(schema.function_opset_versions))
+        serialized = schema.get_function_with_opset_version(nearest(schema.function_opset_versions))
+    else:
+        types = [b"" if x is None else type_proto(x.type).SerializeToString() for x in inputs]
+        serialized = schema.get_context_dependent_function_with_opset_version(
+            nearest(schema.context_dependent_function_opset_versions), call.SerializeToString(), types
         )
-        return function
-    types = [
-        onnx.TypeProto()
-        if value is None
-        else helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
-        for value in inputs
-    ]
-    function.ParseFromString(
-        schema.get_context_dependent_function_with_opset_version(
-            nearest(schema.context_dependent_function_opset_versions),
-            call.SerializeToString(),
-            [type_.SerializeToString() for type_ in types],
-        )
-    )
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(serialized)
     return function
 
 
