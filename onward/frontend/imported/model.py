@@ -16,7 +16,6 @@ from numpy.typing import ArrayLike
 from onward.errors import ModelError, OnwardError, OnwardWarning
 from onward.frontend import revision
 from onward.frontend.imported import interface
-from onward.frontend.imported.activations import plain_activation
 from onward.frontend.imported.analysis import findings
 from onward.frontend.imported.analysis.obstacles import unknown_ops
 from onward.frontend.imported.analysis.quantization import is_quantized
@@ -44,6 +43,7 @@ from onward.frontend.imported.surgery.lora import LowRank, adapt
 from onward.frontend.imported.surgery.sharing import Tied
 from onward.frontend.inputs import Inputs
 from onward.frontend.losses.class_axis import Scores
+from onward.frontend.losses.logits import plain_activation
 from onward.frontend.nn.module import Module, Saved, listed, named_state, state_names
 from onward.frontend.state import State
 from onward.frontend.tensor import Tensor, as_array, as_value

@@ -1,6 +1,6 @@
 """Traces a file's graph node by node, with the current weights and in the trace's mode."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from functools import partial
 
 import onnx
@@ -15,16 +15,17 @@ from onward.frontend.imported.analysis.weights import Weight, array_in
 from onward.frontend.imported.files.validation import MAX_ELEMENTS
 from onward.frontend.imported.surgery.lora import LowRank, factored
 from onward.frontend.nn.layers.dropout import dropout
+from onward.frontend.nn.layers.embedding import look_up
 from onward.frontend.nn.layers.normalization import batch_norm
 from onward.frontend.state import Buffer, State
 from onward.frontend.tensor import Tensor
 from onward.frontend.trace import current_trace
 from onward.ir import TensorType, Value, constant, full, scalar_of
 from onward.ir.bodies import inside_body
-from onward.ir.ops.gradients import scale_gradient, stop_gradient
+from onward.ir.ops.gradients import stop_gradient
 from onward.ir.reading import Reader, SourceNode
 from onward.ir.reading.effects import Cell, Effects
-from onward.ir.reading.reader import Importer
+from onward.ir.reading.reader import Imported, Importer
 from onward.ir.types import BOOL
 
 
@@ -89,7 +90,7 @@ class Replay:
                 cells.append(Cell(partial(trace.read, statistic), partial(trace.write, statistic)))
         return Effects(cells)
 
-    def _override(self, source: SourceNode) -> Value | Sequence[Value] | None:
+    def _override(self, source: SourceNode) -> Imported:
         """The outputs of a node that needs special handling. None leaves it to the reader."""
         for value in source.inputs:
             if value is not None and value.size > MAX_ELEMENTS:
@@ -108,7 +109,7 @@ class Replay:
             case "Identity":
                 return _detached(source.operand(0)) if is_detach(source.node) else source.operand(0)
             case "Gather" if (padding := padding_index(source.node)) is not None:
-                return _embedding(source.operand(0), source.operand(1), padding)
+                return look_up(source.operand(0), source.operand(1), padding)
             case "DynamicQuantizeLinear":  # its scale would pass a gradient to the extreme elements only
                 source.inputs[0] = _detached(source.operand(0))
             case "Cast":
@@ -138,16 +139,9 @@ class Replay:
                 "a BatchNorm inside If, Loop or Scan cannot be synchronised across ranks; freeze it, or go "
                 "without --sync-batchnorm"
             )
-        y = batch_norm(
-            Tensor(x if x.ndim > 1 else x.unsqueeze(1)),
-            Tensor(scale),
-            Tensor(bias),
-            mean,
-            variance,
-            training=tracked,
-            momentum=1 - source.attrs["momentum"],
-            eps=source.attrs["epsilon"],
-        )
+        inputs = Tensor(x if x.ndim > 1 else x.unsqueeze(1)), Tensor(scale), Tensor(bias), (mean, variance)
+        momentum, eps = 1 - source.attrs["momentum"], source.attrs["epsilon"]
+        y = batch_norm(*inputs, training=tracked, momentum=momentum, eps=eps)
         return [y.value.reshape(x.shape), mean.value, variance.value]
 
     def _tensor(self, value: Value) -> Tensor:
@@ -177,10 +171,3 @@ class Replay:
 
 def _detached(x: Value) -> Value:
     return stop_gradient(x) if x.is_float and not x.static else x
-
-
-def _embedding(table: Value, ids: Value, padding: int) -> Value:
-    rows = table.take(ids)
-    if table.static:
-        return rows
-    return scale_gradient(rows, (~ids.equal(padding)).astype(table.dtype).unsqueeze(-1))

@@ -1,10 +1,9 @@
 """Which axis of a model's scores holds the classes: axis 1, as in PyTorch, or the last, as in a tagger."""
 
-import math
 from collections.abc import Callable, Container, Sequence
 
 from onward.frontend.losses.base import reached_by_inputs
-from onward.frontend.losses.logits import last_activation
+from onward.frontend.losses.logits import last_activation, stride_of
 from onward.frontend.tensor import Tensor
 from onward.frontend.trace import current_trace
 from onward.ir import Node, Value
@@ -50,18 +49,18 @@ def _others_fit_an_input(y: Value, axis: int, data: Container[Value]) -> bool:
 
 def _holds_features(y: Value, axis: int, data: Container[Value]) -> bool:
     """Whether a layer's weights made this axis. It is followed back by its stride, which a reshape keeps."""
-    stride = _stride(y, axis)
+    stride = stride_of(y, axis)
     while (node := y.node) is not None and y.size:
         x = max((each for each in node.operands if each in data), key=lambda each: each.size, default=None)
         if x is None:
             return False
         if node.op not in RESHAPES:
-            axis = next((each for each in range(y.ndim) if _stride(y, each) <= stride), 0)
+            axis = next((each for each in range(y.ndim) if stride_of(y, each) <= stride), 0)
             if _is_made_by_weights(node, y, axis, data):
                 return True
             if (before := _axis_before(node, x, y, axis)) is None:
                 return False
-            stride = stride // _stride(y, axis) * _stride(x, before)
+            stride = stride // stride_of(y, axis) * stride_of(x, before)
         y = x
     return False
 
@@ -91,7 +90,3 @@ def _axis_before(node: Node, x: Value, y: Value, axis: int) -> int | None:
         return int((node.attrs.get("perm") or range(x.ndim)[::-1])[axis])
     keeps_axes = x.ndim == y.ndim > 0 and node.op != "Einsum" and "captured" not in node.attrs
     return axis if keeps_axes else None
-
-
-def _stride(x: Value, axis: int) -> int:
-    return math.prod(x.shape[axis + 1 :])

@@ -20,7 +20,7 @@ from onward.frontend.losses.base import (
 from onward.frontend.losses.class_axis import likeliest_axis, possible_axes
 from onward.frontend.losses.logits import last_activation
 from onward.frontend.tensor import as_array
-from onward.frontend.tensor.bounds import require_below
+from onward.frontend.tensor.indexing import require_below
 from onward.ir import Value, constant, op
 from onward.ir.types import FLOAT32, INT64
 

@@ -3,8 +3,13 @@
 import math
 from typing import NamedTuple
 
-from onward.ir import Node, Value, replay
+from onward.ir import Node, Value, full, op, replay
 from onward.ir.schema import RESHAPES
+from onward.passes.patterns import Op, Scalar
+
+_ACTIVATIONS = ("LogSoftmax", "Sigmoid", "Softmax")
+# How scikit-learn's binary classifiers end: 1 - p beside p.
+_BINARY = Op("Concat", Op("Sub", Scalar(where=lambda one: one == 1), "p"), Op("Sigmoid", "logit", name="p"))
 
 
 class Activated(NamedTuple):
@@ -25,14 +30,11 @@ class Activated(NamedTuple):
             if move.op == "Transpose":
                 axis = (move.attrs.get("perm") or range(x.ndim)[::-1])[axis]
                 continue
-            same = [
-                other
-                for other in range(x.ndim)
-                if _length_and_stride(x, other) == _length_and_stride(y, axis)
-            ]
-            if not same:
+            # An axis keeps its length and its stride across a reshape.
+            layouts = [(size, stride_of(x, other)) for other, size in enumerate(x.shape)]
+            if (layout := (y.shape[axis], stride_of(y, axis))) not in layouts:
                 return False
-            axis = same[0]
+            axis = layouts.index(layout)
         return bool(self.activation.attrs["axis"] % self.activation.outputs[0].ndim == axis)
 
 
@@ -46,6 +48,28 @@ def last_activation(y: Value, *kinds: str) -> Activated | None:
     return None if activation is None else Activated(activation, moves)
 
 
-def _length_and_stride(x: Value, axis: int) -> tuple[int, int]:
-    """These identify an axis across a reshape."""
-    return x.shape[axis], math.prod(x.shape[axis + 1 :])
+def stride_of(x: Value, axis: int) -> int:
+    return math.prod(x.shape[axis + 1 :])
+
+
+def plain_activation(y: Value) -> Value:
+    """A file's output, with reshapes, transposes and logarithms folded into its last activation."""
+    node = y.node
+    if node is None or y.static:
+        return y
+    if node.op in (*RESHAPES, "Identity"):
+        x = node.operands[0]
+        while earlier := x.made_by(*RESHAPES, "Identity"):
+            x = earlier.operands[0]
+        inner = plain_activation(x)
+        return inner.reshape(y.shape) if inner.made_by(*_ACTIVATIONS) else y
+    if node.op == "Log" and (softmax := plain_activation(node.operands[0]).made_by("Softmax")):
+        return op.LogSoftmax(softmax.operands[0], **softmax.attrs)
+    if node.op == "Transpose" and (activation := node.operands[0].made_by(*_ACTIVATIONS)):
+        order = node.attrs.get("perm") or tuple(reversed(range(y.ndim)))
+        attrs = {name: order.index(axis % y.ndim) for name, axis in activation.attrs.items()}
+        return op[activation.op](activation.operands[0].transpose(order), **attrs)
+    if (found := _BINARY.match(y)) and found["p"].shape[axis := node.attrs["axis"]] == 1:
+        logit = found["logit"]
+        return op.Softmax(op.Concat(full(logit.type, 0), logit, axis=axis), axis=axis)
+    return y

@@ -1,7 +1,9 @@
-"""Checking the arguments of layers, and the inputs that they are given."""
+"""Checking the arguments of layers, optimizers and schedules, and the inputs that layers are given."""
 
+import math
 from collections.abc import Collection, Sequence
-from numbers import Integral
+from numbers import Integral, Real
+from typing import Any
 
 from onward.errors import OnwardError, ShapeError
 from onward.frontend.tensor import Tensor
@@ -37,3 +39,10 @@ def require_maps(x: Tensor, rank: int, channels: int | None = None) -> None:
     if x.ndim != rank + 2 or channels not in (None, x.shape[1]) or not x.value.is_float:
         wanted = f"[batch, {channels or 'channels'}, {_SPATIAL_AXES[rank]}]"
         raise ShapeError(f"The input is {x.value.type}, but must be floats of shape {wanted}.")
+
+
+def in_range(name: str, value: Any, below: float = math.inf) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) < below:
+        limit = "a finite number that is not negative" if below == math.inf else f"from 0 to below {below}"
+        raise OnwardError(f"{name} must be {limit}, not {value!r}.")
+    return float(value)

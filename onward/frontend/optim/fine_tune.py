@@ -7,7 +7,7 @@ import numpy as np
 
 from onward.frontend.imported.pretrained import adapter_bases, is_matrix, new_parameters
 from onward.frontend.nn.module import Module
-from onward.frontend.optim.adam import AdamW
+from onward.frontend.optim.algorithms import AdamW
 from onward.frontend.optim.optimizer import Slots, SlotStore
 from onward.frontend.state import Parameter
 from onward.ir import Value, op

@@ -11,9 +11,9 @@ import numpy as np
 
 from onward.errors import OnwardError
 from onward.frontend import revision
+from onward.frontend.nn.arguments import in_range
 from onward.frontend.nn.module import Module, matches, named_state
 from onward.frontend.optim.schedules import Schedule
-from onward.frontend.optim.settings import in_range
 from onward.frontend.state import Buffer, Parameter
 from onward.frontend.trace import current_trace
 from onward.ir import Value, op, scope
@@ -152,11 +152,6 @@ def trace_update(
     optimizer: Optimizer, gradients: Mapping[Parameter, Value], lr: Value, store: SlotStore, model: Module
 ) -> None:
     optimizer._apply(gradients, lr, store, model)
-
-
-def decayed(g: Value, w: Value, weight_decay: float) -> Value:
-    """The gradient plus that of an L2 penalty."""
-    return g + weight_decay * w if weight_decay else g
 
 
 def _copied(groups: Any) -> Any:

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from onward.errors import OnwardError
-from onward.frontend.nn.arguments import whole
-from onward.frontend.optim.settings import in_range
+from onward.frontend.nn.arguments import in_range, whole
 
 Schedule = Callable[[int], float]
 

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from onward.errors import ShapeError
 from onward.frontend.tensor import Tensor
 from onward.frontend.tensor.base import as_value, axis_of, integers
-from onward.frontend.tensor.formulas import select
+from onward.frontend.tensor.indexing import select
 from onward.frontend.tensor.promotion import as_dtype, as_type, promoted
 from onward.ir import Value, constant, op
 from onward.ir.ops.indexing import iota

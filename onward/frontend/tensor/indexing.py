@@ -1,13 +1,14 @@
-"""NumPy-style indexing and scattering, as graph values."""
+"""NumPy-style indexing, masking and scattering, and the checks that indices lie in range."""
 
 from typing import Any
 
-from onward.errors import ShapeError
+import numpy as np
+
+from onward.errors import DataError, ShapeError
 from onward.frontend.tensor.base import TensorBase, as_value, axis_of, broadcast_shape, integers
-from onward.frontend.tensor.bounds import as_indices, require_below
 from onward.frontend.tensor.promotion import as_type
-from onward.frontend.trace import NeedsDataError
-from onward.ir import Array, Value, constant, op
+from onward.frontend.trace import NeedsDataError, current_trace
+from onward.ir import Array, Value, array_of, constant, op
 from onward.ir.types import BOOL, INT64
 
 # Beyond the end of any axis, so that an open slice does not mention the batch size.
@@ -130,3 +131,35 @@ def _picked(x: Value, picks: dict[int, Value]) -> Value:
         return y
     picked, before = range(len(shape)), range(len(shape), len(shape) + first)
     return y.transpose([*before, *picked, *range(before.stop, y.ndim)])
+
+
+def select(condition: Any, a: Value, b: Value) -> Value:
+    chosen = as_value(condition)
+    if chosen.dtype != BOOL:
+        raise ShapeError(f"A condition holds booleans, not {chosen.type}. Compare it, or use `.bool()`.")
+    # ONNX Runtime has no Where for booleans.
+    return (chosen & a) | (~chosen & b) if a.dtype == BOOL else op.Where(chosen, a, b)
+
+
+def require_below(ids: Value, count: int, problem: str, *, least: int = 0, exempt: int | None = None) -> None:
+    """Checks known ids at once, and fed ones with every batch. `problem` has a `{}` for the wrong one."""
+
+    def check(batch: Array) -> None:
+        # Negative numbers are huge as unsigned ones, so one pass settles the usual case.
+        unsigned = batch.astype(INT64, copy=False).view(np.uint64)
+        if unsigned.size and unsigned.item(unsigned.argmax()) >= count:
+            given = unsigned.view(INT64)
+            wrong = given[((given >= count) | (given < least)) & (given != exempt)]
+            if wrong.size:
+                raise (ShapeError if ids.static else DataError)(problem.format(wrong[0]))
+
+    if ids.static:
+        check(array_of(ids))
+    else:
+        current_trace().check(ids, check)
+
+
+def as_indices(ids: Value, what: str) -> Value:
+    if ids.dtype.kind not in "iu":
+        raise ShapeError(f"{what} must be integers, not {ids.type}.")
+    return ids.astype(INT64)

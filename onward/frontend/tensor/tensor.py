@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 from numpy.typing import DTypeLike
 
 from onward.errors import OnwardError, ShapeError
-from onward.frontend.tensor import formulas, indexing
+from onward.frontend.tensor import indexing
 from onward.frontend.tensor.base import (
     Dims,
     TensorBase,
@@ -21,6 +21,7 @@ from onward.frontend.tensor.base import (
 )
 from onward.frontend.tensor.promotion import as_dtype, as_type, comparable, floating, promoted, summable
 from onward.ir import DType, Value, emit, op
+from onward.ir.ops import formulas
 from onward.ir.ops.gradients import stop_gradient
 from onward.ir.ops.indexing import flipped
 from onward.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, INT64
@@ -159,12 +160,12 @@ class Tensor(TensorBase):
     clip = clamp
 
     def where(self, condition: Any, other: Any) -> Tensor:
-        return Tensor(formulas.select(condition, *promoted(self, other)))
+        return Tensor(indexing.select(condition, *promoted(self, other)))
 
     def masked_fill(self, mask: Any, value: Any) -> Tensor:
         if broadcast_shape(self.shape, as_value(mask).shape) != self.shape:
             raise ShapeError(f"The mask is {as_value(mask).type}, which is larger than {self!r}.")
-        return Tensor(formulas.select(mask, as_type(value, self.dtype), self.value))
+        return Tensor(indexing.select(mask, as_type(value, self.dtype), self.value))
 
     # Indexing
 

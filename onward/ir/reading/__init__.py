@@ -3,7 +3,6 @@
 from onward.ir.reading.opsets import (  # noqa: F401 (importing a module registers its importers)
     attention,
     contrib,
-    contrib_attention,
     control,
     loops,
     ml,
@@ -12,7 +11,6 @@ from onward.ir.reading.opsets import (  # noqa: F401 (importing a module registe
     older,
     recurrent,
     resampling,
-    retired,
     scatters,
     sequences,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from copy import copy
@@ -98,20 +99,31 @@ class SourceNode:
 
 
 def _keeps_shape(node: onnx_ir.Node) -> bool:
-    return _op_of(node) == "CastLike" or (_op_of(node) in ELEMENTWISE and len(node.inputs) == 1)
+    return op_of(node) == "CastLike" or (op_of(node) in ELEMENTWISE and len(node.inputs) == 1)
 
 
-# Returns the node's outputs, or None if the node needs no translation.
-Importer = Callable[[SourceNode], Value | Sequence[Value] | None]
+# The node's outputs, or None if the node needs no translation.
+Imported = Value | Sequence[Value] | None
+Importer = Callable[[SourceNode], Imported]
 IMPORTERS: dict[str, Importer] = {}
 
 
-def importer(*ops: str) -> Callable[[Importer], Importer]:
-    """Registers the translation of ops that the IR's opset lacks or defines differently."""
+def importer(*ops: str) -> Callable[[Callable[..., Imported]], Importer]:
+    """Registers the translation of ops that the IR's opset lacks or defines differently.
 
-    def register(translate: Importer) -> Importer:
-        IMPORTERS.update(dict.fromkeys(ops, translate))
-        return translate
+    The function takes the node, then as many of the node's inputs as it names. One without a default must be
+    present in the file.
+    """
+
+    def register(translate: Callable[..., Imported]) -> Importer:
+        _, *formals = inspect.signature(translate).parameters.values()
+        getters = [SourceNode.optional if f.default is None else SourceNode.operand for f in formals]
+
+        def with_inputs(source: SourceNode) -> Imported:
+            return translate(source, *(get(source, position) for position, get in enumerate(getters)))
+
+        IMPORTERS.update(dict.fromkeys(ops, with_inputs))
+        return with_inputs
 
     return register
 
@@ -159,12 +171,12 @@ class Reader:
 
     def knows(self, node: onnx_ir.Node) -> bool:
         """Whether the node's op can be read at all."""
-        op = _op_of(node)
+        op = op_of(node)
         return op in IMPORTERS or schema_of(op) is not None or has_body(op, self.opsets.get(node.domain, 1))
 
     def _unknown_ops(self, nodes: Sequence[onnx_ir.Node]) -> UnsupportedError:
         unread = (node for node in reversed(nodes) if node.outputs[0] not in self.values)
-        first = {_op_of(node): node.name or node.outputs[0].name for node in unread if not self.knows(node)}
+        first = {op_of(node): node.name or node.outputs[0].name for node in unread if not self.knows(node)}
         listed = ", ".join(f"{op} (node {name!r})" for op, name in sorted(first.items()))
         return UnsupportedError(
             f"unknown {'ops' if len(first) > 1 else 'op'}: {listed}. Cut the model before, or export it with "
@@ -186,7 +198,7 @@ class Reader:
         return [node for node in graph if node in found]
 
     def read_node(self, node: onnx_ir.Node) -> None:
-        op, opset = _op_of(node), self.opsets.get(node.domain, 1)
+        op, opset = op_of(node), self.opsets.get(node.domain, 1)
         attrs = default_attributes(op, opset) | {name: _attribute(a) for name, a in node.attributes.items()}
         inputs = [self.value(value) if value is not None and value.name else None for value in node.inputs]
         source = SourceNode(op, opset, inputs, _Attributes(attrs), node, self)
@@ -208,7 +220,7 @@ class Reader:
         return self.values[value]
 
 
-def _op_of(node: onnx_ir.Node) -> str:
+def op_of(node: onnx_ir.Node) -> str:
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 

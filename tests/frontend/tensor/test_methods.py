@@ -37,7 +37,7 @@ ROWS = """
 x + y, x - v[:, None], x * y, x / p, -x, +x, abs(x), x @ w, x.bmm(w), x[0].mm(w[0]), x @ w[0, :, 0]
 2 + x, 2 - x, 2 * x, 2 / p, 2**x, x**2
 x**3, p**0.5, p**-1, p**x, x.pow(2), x.add(1).sub(y).mul(2).div(p).neg()
-x % 0.7, x % -0.7, x % p, (x // 0.7).detach(), 3 % p.detach(), j // 4
+p % float('inf'), x % 0.7, x % -0.7, x % p, (x // 0.7).detach(), 3 % p.detach(), j // 4
 j % 4, j // -4, j % -4, 7 // (i + 1), i**2
 x < y, x <= 0, 0 > x, i >= 2, i == 1, i != 1, i.eq(j), i.ne(j), x.lt(0), x.ge(y), b == b, b > ~b, i < 1.5
 b & (x > 0), b | (x > 0), b ^ (x > 0), ~b, True & b, i & 1, i | j, i ^ 3, ~i, b + b, b * b

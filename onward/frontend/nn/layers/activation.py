@@ -10,18 +10,6 @@ from onward.frontend.tensor import Tensor
 from onward.ir import op
 
 
-def relu(x: Tensor, inplace: bool = False) -> Tensor:
-    return x.relu()
-
-
-def softmax(x: Tensor, dim: int) -> Tensor:
-    return x.softmax(dim)
-
-
-def log_softmax(x: Tensor, dim: int) -> Tensor:
-    return x.log_softmax(dim)
-
-
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
     return Tensor(op.LeakyRelu(x.value, alpha=float(negative_slope)))
 
@@ -40,10 +28,6 @@ def silu(x: Tensor) -> Tensor:
 
 def softplus(x: Tensor, beta: float = 1.0) -> Tensor:
     return Tensor(op.Softplus(x.value) if beta == 1 else op.Softplus(x.value * beta) / beta)
-
-
-def logsigmoid(x: Tensor) -> Tensor:
-    return -softplus(-x)
 
 
 class _Plain(Module):

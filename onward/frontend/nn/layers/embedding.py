@@ -8,7 +8,7 @@ from onward.frontend.nn.arguments import whole
 from onward.frontend.nn.module import Module
 from onward.frontend.state import Parameter
 from onward.frontend.tensor import Tensor
-from onward.frontend.tensor.bounds import as_indices, require_below
+from onward.frontend.tensor.indexing import as_indices, require_below
 from onward.ir import Value
 from onward.ir.ops.gradients import scale_gradient
 from onward.ir.types import INT64
@@ -41,8 +41,12 @@ class Embedding(Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         indices = _checked(ids, self.weight.shape[0], "embedding's rows")
-        vectors = self.weight.value.take(indices)
-        if self.padding_idx is None:
-            return Tensor(vectors)
-        is_word = ~indices.equal(self.padding_idx)
-        return Tensor(scale_gradient(vectors, is_word.astype(vectors.dtype).unsqueeze(-1)))
+        return Tensor(look_up(self.weight.value, indices, self.padding_idx))
+
+
+def look_up(table: Value, ids: Value, padding: int | None) -> Value:
+    """The rows of `table`. The row `padding` gets no gradient."""
+    rows = table.take(ids)
+    if padding is None or table.static:
+        return rows
+    return scale_gradient(rows, (~ids.equal(padding)).astype(rows.dtype).unsqueeze(-1))

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from onward.errors import OnwardError, ShapeError
-from onward.frontend.nn.layers.sync_batchnorm import moments_over_ranks
 from onward.frontend.nn.module import Module
 from onward.frontend.state import Buffer, Parameter, State
 from onward.frontend.tensor import Tensor
 from onward.frontend.trace import current_trace
 from onward.ir import Shape, Value, constant, op
+from onward.ir.ops.collectives import sum_over_ranks
 from onward.ir.ops.gradients import stop_gradient
 from onward.ir.ops.normalization import (
     group_standardize,
@@ -21,14 +22,17 @@ from onward.ir.ops.normalization import (
     training_batch_norm,
     values_per_channel,
 )
+from onward.ir.types import FLOAT64
+
+# The running mean and the running variance.
+Running = tuple[Tensor, Tensor]
 
 
 def batch_norm(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
+    running: Running | None,
     *,
     training: bool,
     momentum: float | Tensor = 0.1,
@@ -39,12 +43,12 @@ def batch_norm(
     Running statistics that are buffers then move by `momentum` toward the batch's (ONNX's attribute is one
     minus this). A batch with a single value for each channel has no variance, and is treated as in inference.
     """
-    _check_channels(x, weight, bias, running_mean, running_var)
+    _check_channels(x, weight, bias, *running or ())
     scale, shift = _or_filled(weight, 1, x, x.shape[1:2]), _or_filled(bias, 0, x, x.shape[1:2])
     training = training and current_trace().training
     if training and current_trace().sync_batchnorm:
-        return _sync_batch_norm(x.value, scale, shift, running_mean, running_var, momentum, eps)
-    if running_mean is None or running_var is None:
+        return _sync_batch_norm(x.value, scale, shift, running, momentum, eps)
+    if running is None:
         if training:
             return Tensor(training_batch_norm(x.value, scale, shift, epsilon=eps)[0])
         # Standard ops, which export with a dynamic batch.
@@ -53,32 +57,48 @@ def batch_norm(
         return Tensor((x.value - mean) * slope + per_channel(shift, x.value))
     count = values_per_channel(x.value)
     if not training or count < 2:
-        statistics = (running.value.astype(x.dtype) for running in (running_mean, running_var))
+        statistics = (statistic.value.astype(x.dtype) for statistic in running)
         return Tensor(op.BatchNormalization(x.value, scale, shift, *statistics, epsilon=eps))
     y, mean, variance = training_batch_norm(x.value, scale, shift, epsilon=eps)
-    _update_running(running_mean, mean, momentum)
-    _update_running(running_var, variance * (count / (count - 1)), momentum)
+    _update_running(running, mean, variance * (count / (count - 1)), momentum)
     return Tensor(y)
 
 
 def _sync_batch_norm(
-    x: Value,
-    scale: Value,
-    shift: Value,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    momentum: float | Tensor,
-    eps: float,
+    x: Value, scale: Value, shift: Value, running: Running | None, momentum: float | Tensor, eps: float
 ) -> Tensor:
-    count, mean, variance = moments_over_ranks(x)
-    if running_mean is not None and running_var is not None:
+    count, mean, variance = _moments_over_ranks(x)
+    if running is not None:
         # How many values there are is known only when the step runs.
-        mean = op.Where(count > 1, mean, running_mean.value.astype(mean.dtype))
-        variance = op.Where(count > 1, variance, running_var.value.astype(mean.dtype))
-        _update_running(running_mean, mean, momentum)
-        _update_running(running_var, variance * op.Where(count > 1, count / (count - 1), 1), momentum)
+        mean = op.Where(count > 1, mean, running[0].value.astype(mean.dtype))
+        variance = op.Where(count > 1, variance, running[1].value.astype(mean.dtype))
+        _update_running(running, mean, variance * op.Where(count > 1, count / (count - 1), 1), momentum)
     statistics = mean.astype(x.dtype), variance.astype(x.dtype)
     return Tensor(op.BatchNormalization(x, scale, shift, *statistics, epsilon=eps))
+
+
+class _Moments(NamedTuple):
+    values: Value  # how many there are in each channel
+    mean: Value
+    variance: Value
+
+
+def _moments_over_ranks(x: Value) -> _Moments:
+    """BatchNorm's statistics over all ranks, in one all-reduce. Two calls on the same `x` are merged.
+
+    Each rank takes its own moments about its own mean. They are joined in float64, where the square of a
+    large mean leaves the variance enough digits.
+    """
+    channels, own_count = x.shape[1], values_per_channel(x)
+    ones = constant(np.ones(channels, x.dtype))
+    _, *own = training_batch_norm(x, ones, constant(np.zeros(channels, x.dtype)), epsilon=1.0)
+    mean, variance = (moment.astype(FLOAT64) for moment in own)
+    sums = sum_over_ranks(op.Concat(mean, variance + mean * mean, np.ones(1), axis=0) * own_count)
+    count = stop_gradient(sums.take(2 * channels))
+    averages = sums / op.Max(count, 1)
+    mean = averages.slice(0, 0, channels)
+    variance = abs(averages.slice(0, channels, 2 * channels) - mean * mean)  # rounding may leave it below 0
+    return _Moments(*(value.astype(own[0].dtype) for value in (count, mean, variance)))
 
 
 def _check_channels(x: Tensor, *vectors: Tensor | None) -> None:
@@ -95,11 +115,12 @@ def _or_filled(given: Tensor | None, default: float, x: Tensor, shape: Shape) ->
     return constant(np.full(shape, default, x.dtype)) if given is None else given.value.astype(x.dtype)
 
 
-def _update_running(running: Tensor, observed: Value, momentum: float | Tensor) -> None:
-    if isinstance(running, State):
-        rate = momentum.value.astype(running.dtype) if isinstance(momentum, Tensor) else momentum
-        new = stop_gradient(observed).astype(running.dtype)
-        running.assign(Tensor(running.value + (new - running.value) * rate))
+def _update_running(running: Running, mean: Value, variance: Value, momentum: float | Tensor) -> None:
+    for old, observed in zip(running, (mean, variance), strict=True):
+        if isinstance(old, State):
+            rate = momentum.value.astype(old.dtype) if isinstance(momentum, Tensor) else momentum
+            new = stop_gradient(observed).astype(old.dtype)
+            old.assign(Tensor(old.value + (new - old.value) * rate))
 
 
 def _scale_and_shift(shape: Shape, *, affine: bool, bias: bool) -> tuple[Parameter | None, Parameter | None]:
@@ -138,9 +159,13 @@ class _ChannelNorm(Module):
                 f"The input is {x.value.type}, but must have {' or '.join(map(str, self._ranks))} axes."
             )
 
-    def _by_batch(self, x: Tensor, momentum: float | Tensor) -> Tensor:
-        state = self.weight, self.bias, self.running_mean, self.running_var
-        return batch_norm(x, *state, training=self.training, momentum=momentum, eps=self.eps)
+    def _running(self) -> Running | None:
+        mean, variance = self.running_mean, self.running_var
+        return None if mean is None or variance is None else (mean, variance)
+
+    def _by_batch(self, x: Tensor, momentum: float | Tensor, *, training: bool) -> Tensor:
+        state = self.weight, self.bias, self._running()
+        return batch_norm(x, *state, training=training, momentum=momentum, eps=self.eps)
 
 
 class _BatchNorm(_ChannelNorm):
@@ -151,12 +176,12 @@ class _BatchNorm(_ChannelNorm):
         batches = self.num_batches_tracked
         shared = current_trace().sync_batchnorm
         if batches is None or not self.training or (values_per_channel(x.value) < 2 and not shared):
-            return self._by_batch(x, 0)
-        counts = (moments_over_ranks(x.value).values > 1).astype(batches.dtype) if shared else 1
+            return self._by_batch(x, 0, training=self.training)
+        counts = (_moments_over_ranks(x.value).values > 1).astype(batches.dtype) if shared else 1
         batches.assign(Tensor(batches.value + counts))
         if self.momentum is None:
-            return self._by_batch(x, Tensor(1 / op.Max(batches.value.astype(np.float32), 1)))
-        return self._by_batch(x, self.momentum)
+            return self._by_batch(x, Tensor(1 / op.Max(batches.value.astype(np.float32), 1)), training=True)
+        return self._by_batch(x, self.momentum, training=True)
 
 
 class BatchNorm1d(_BatchNorm):
@@ -189,16 +214,14 @@ class _InstanceNorm(_ChannelNorm):
         if x.ndim == self._ranks[0]:  # one sample, without a batch axis
             return Tensor(self.forward(Tensor(x.value.unsqueeze(0))).value.squeeze(0))
         _check_channels(x, self.weight, self.running_mean)
-        if self.running_mean is not None and self.running_var is not None:
+        if (running := self._running()) is not None:
             count = math.prod(x.shape[2:])
             if not self.training or count < 2 or not x.shape[0]:
-                state = self.weight, self.bias, self.running_mean, self.running_var
-                return batch_norm(x, *state, training=False, eps=self.eps)
+                return self._by_batch(x, 0, training=False)
             mean, variance = (
                 moment.mean(0).reshape(x.shape[1:2]) for moment in moments(x.value, range(2, x.ndim))
             )
-            _update_running(self.running_mean, mean, self.momentum or 0)
-            _update_running(self.running_var, variance * (count / (count - 1)), self.momentum or 0)
+            _update_running(running, mean, variance * (count / (count - 1)), self.momentum or 0)
         scale, shift = _or_filled(self.weight, 1, x, x.shape[1:2]), _or_filled(self.bias, 0, x, x.shape[1:2])
         return Tensor(op.InstanceNormalization(x.value, scale, shift, epsilon=self.eps))
 

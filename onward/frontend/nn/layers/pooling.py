@@ -1,7 +1,7 @@
 """Pooling, over fixed windows and over windows that adapt to the input."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -155,19 +155,3 @@ class AdaptiveAvgPool2d(_AdaptiveAvgPool):
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPool):
     _rank = 3
-
-
-def max_pool1d(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return MaxPool1d(*args, **kwargs).forward(x)
-
-
-def max_pool2d(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return MaxPool2d(*args, **kwargs).forward(x)
-
-
-def avg_pool2d(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return AvgPool2d(*args, **kwargs).forward(x)
-
-
-def adaptive_avg_pool2d(x: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
-    return AdaptiveAvgPool2d(output_size).forward(x)

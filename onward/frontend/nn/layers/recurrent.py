@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from onward.errors import DataError, OnwardError, ShapeError, UnsupportedError
 from onward.frontend.nn import init
+from onward.frontend.nn.arguments import whole
 from onward.frontend.nn.layers.dropout import dropout
 from onward.frontend.nn.module import Module
 from onward.frontend.tensor import Tensor, as_value
@@ -29,13 +30,10 @@ class _Recurrent(Module):
         dropout: float = 0.0,
         bidirectional: bool = False,
     ) -> None:
-        sizes = {"input_size": input_size, "hidden_size": hidden_size, "num_layers": num_layers}
-        for name, size in sizes.items():
-            if size < 1:
-                raise OnwardError(f"{name} must be at least 1, not {size}.")
         if not 0 <= dropout <= 1:
             raise OnwardError(f"dropout must be between 0 and 1, not {dropout}.")
-        self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
+        self.input_size, self.hidden_size = whole("input_size", input_size), whole("hidden_size", hidden_size)
+        self.num_layers = whole("num_layers", num_layers)
         self.bias, self.batch_first, self.dropout = bias, batch_first, dropout
         self.bidirectional = bidirectional
         rows = len(self._gate_order) * hidden_size

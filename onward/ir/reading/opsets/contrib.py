@@ -8,8 +8,8 @@ import numpy as np
 
 from onward.errors import UnsupportedError
 from onward.ir.builder import emit, op
-from onward.ir.ops.normalization import inverse_rms, rms_standardize
-from onward.ir.reading.opsets import retired
+from onward.ir.reading.opsets.normalization import rms_norm
+from onward.ir.reading.opsets.older import RETIRED_ACTIVATIONS
 from onward.ir.reading.reader import SourceNode, importer
 from onward.ir.schema import ELEMENTWISE
 from onward.ir.types import INT32, TensorType
@@ -25,8 +25,8 @@ def _plus(x: Value, *terms: Value | None) -> Value:
 
 
 def _activate(x: Value, name: str | None, attrs: Mapping[str, Any]) -> Value:
-    if name in retired.ELEMENTWISE:
-        return retired.ELEMENTWISE[name](x, attrs)
+    if name in RETIRED_ACTIVATIONS:
+        return RETIRED_ACTIVATIONS[name](x, attrs)
     if name and name not in ELEMENTWISE:
         raise UnsupportedError(
             f"the fused activation {name} is unknown; use the model from before the fusion"
@@ -39,9 +39,8 @@ def _without_activation(source: SourceNode) -> dict[str, Any]:
 
 
 @importer("com.microsoft.FusedConv")
-def _fused_conv(source: SourceNode) -> Value:
-    x, w, bias, residual = source.optionals(4)
-    y = _plus(op.Conv(x, w, bias, **_without_activation(source)), residual)
+def _fused_conv(source: SourceNode, x: Value, w: Value, bias: Value | None = None) -> Value:
+    y = _plus(op.Conv(x, w, bias, **_without_activation(source)), source.optional(3))
     name, parameters = source.attrs.get("activation"), source.attrs.get("activation_params", ())
     if name == "Clip":
         return op.Clip(y, *parameters)
@@ -51,9 +50,8 @@ def _fused_conv(source: SourceNode) -> Value:
 
 
 @importer("com.microsoft.NhwcConv")
-def _channels_last_conv(source: SourceNode) -> Value:
-    x, w = (operand.moveaxis(-1, 1) for operand in source.required(2))
-    return op.Conv(x, w, *source.inputs[2:], **source.attrs).moveaxis(1, -1)
+def _channels_last_conv(source: SourceNode, x: Value, w: Value, bias: Value | None = None) -> Value:
+    return op.Conv(x.moveaxis(-1, 1), w.moveaxis(-1, 1), bias, **source.attrs).moveaxis(1, -1)
 
 
 @importer("com.microsoft.FusedGemm")
@@ -65,49 +63,44 @@ def _fused_gemm(source: SourceNode) -> Value:
 
 
 @importer("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
-def _fused_matmul(source: SourceNode) -> Value:
+def _fused_matmul(source: SourceNode, a: Value, b: Value) -> Value:
     def oriented(x: Value, name: str) -> Value:
         x = x.moveaxis(0, -2) if source.attrs.get(f"transBatch{name}") else x
         return x.mT if source.attrs.get(f"trans{name}") and x.ndim > 1 else x
 
-    a, b = source.required(2)
     alpha: float = source.attrs.get("alpha", 1)
     return (oriented(a, "A") * alpha) @ oriented(b, "B")
 
 
 @importer("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
-def _gelu(source: SourceNode) -> Value:
-    (x,) = source.required(1)
+def _gelu(source: SourceNode, x: Value) -> Value:
     return op.Gelu(_plus(x, *source.inputs[1:]), approximate="tanh" if "Fast" in source.op else "none")
 
 
 @importer("com.microsoft.GemmFastGelu")
-def _gemm_gelu(source: SourceNode) -> Value:
-    x, w = source.required(2)
+def _gemm_gelu(source: SourceNode, x: Value, w: Value) -> Value:
     return op.Gelu(_plus(x @ w, *source.inputs[2:]), approximate="tanh")
 
 
 @importer("com.microsoft.QuickGelu")
-def _quick_gelu(source: SourceNode) -> Value:
-    (x,) = source.required(1)
+def _quick_gelu(source: SourceNode, x: Value) -> Value:
     return x * op.Sigmoid(x * source.attrs.get("alpha", 1.702))
 
 
 @importer("com.microsoft.BiasSplitGelu")
-def _split_gelu(source: SourceNode) -> Value:
-    linear, gate = emit("Split", [_plus(*source.required(2))], {"axis": -1, "num_outputs": 2}, outputs=2)
+def _split_gelu(source: SourceNode, x: Value, bias: Value) -> Value:
+    linear, gate = emit("Split", [x + bias], {"axis": -1, "num_outputs": 2}, outputs=2)
     return linear * op.Gelu(gate)
 
 
 @importer("com.microsoft.BiasAdd")
-def _bias_add(source: SourceNode) -> Value:
-    return _plus(*source.required(3))
+def _bias_add(source: SourceNode, x: Value, bias: Value, skip: Value) -> Value:
+    return x + bias + skip
 
 
 @importer("com.microsoft.BiasSoftmax")
-def _bias_softmax(source: SourceNode) -> Value:
+def _bias_softmax(source: SourceNode, x: Value, bias: Value) -> Value:
     """The rows of the bias repeat each in turn under `is_inner_broadcast`, and otherwise as a whole."""
-    x, bias = source.required(2)
     width = math.prod(x.shape[source.attrs.get("axis", 1) :])
     rows = bias.size // width
     if source.attrs["is_inner_broadcast"]:
@@ -117,21 +110,8 @@ def _bias_softmax(source: SourceNode) -> Value:
     return op.Softmax(scores, axis=-1).reshape(x.shape)
 
 
-def _root_mean_square_norm(x: Value, scale: Value, axis: int, epsilon: float) -> tuple[Value, Value]:
-    """The result, and the inverse root as the optional output that few files read."""
-    axes = range(axis % x.ndim, x.ndim)
-    return rms_standardize(x, axes, epsilon).astype(scale.dtype) * scale, inverse_rms(x, axes, epsilon)
-
-
-@importer("SimplifiedLayerNormalization")
-def _simplified_layer_norm(source: SourceNode) -> tuple[Value, Value]:
-    x, scale = source.required(2)
-    return _root_mean_square_norm(x, scale, source.attrs.get("axis", -1), source.attrs.get("epsilon", 1e-5))
-
-
 @importer("com.microsoft.SkipLayerNormalization")
-def _skip_layer_norm(source: SourceNode) -> list[Value]:
-    x, skip, scale = source.required(3)
+def _skip_layer_norm(source: SourceNode, x: Value, skip: Value, scale: Value) -> list[Value]:
     shift, bias = source.optionals(5)[3:]
     total, epsilon = _plus(x, bias, skip), source.attrs.get("epsilon", _BERT_EPSILON)
     # The statistics come from a second node, which is dead code unless the file reads them.
@@ -140,16 +120,14 @@ def _skip_layer_norm(source: SourceNode) -> list[Value]:
 
 
 @importer("com.microsoft.SkipSimplifiedLayerNormalization")
-def _skip_simplified_layer_norm(source: SourceNode) -> list[Value]:
-    x, skip, scale = source.required(3)
+def _skip_simplified_layer_norm(source: SourceNode, x: Value, skip: Value, scale: Value) -> list[Value]:
     total = _plus(x, *source.inputs[3:], skip)
-    y, inverse = _root_mean_square_norm(total, scale, -1, source.attrs.get("epsilon", _BERT_EPSILON))
+    y, inverse = rms_norm(total, scale, -1, source.attrs.get("epsilon", _BERT_EPSILON))
     return [y, full(inverse.type, 0), inverse, total]
 
 
 @importer("com.microsoft.EmbedLayerNormalization")
-def _embed_layer_norm(source: SourceNode) -> list[Value]:
-    (ids,) = source.required(1)
+def _embed_layer_norm(source: SourceNode, ids: Value) -> list[Value]:
     segments, words, places, kinds, scale, shift, mask, positions = source.optionals(9)[1:]
     positions = constant(np.arange(ids.shape[1])) if positions is None else positions
     by_segment = None if segments is None else op.Gather(kinds, segments)
@@ -162,9 +140,8 @@ def _embed_layer_norm(source: SourceNode) -> list[Value]:
 
 
 @importer("com.microsoft.GroupNorm", "com.microsoft.SkipGroupNorm")
-def _group_norm(source: SourceNode) -> list[Value]:
+def _group_norm(source: SourceNode, x: Value, scale: Value, shift: Value) -> list[Value]:
     attrs = source.attrs
-    x, scale, shift = source.required(3)
     skip, bias = source.optionals(5)[3:]
     channel_axis = -1 if attrs.get("channels_last", 1) else 1
     if skip is not None:

@@ -25,8 +25,8 @@ def read_subgraph(reader: Reader, body: onnx_ir.Graph, arguments: Values) -> lis
 
 
 @importer("If")
-def _if(source: SourceNode) -> Values:
-    condition, effects = source.operand(0), source.reader.effects(source.node)
+def _if(source: SourceNode, condition: Value) -> Values:
+    effects = source.reader.effects(source.node)
     before = effects.joined([])
 
     def read(name: str) -> Values:

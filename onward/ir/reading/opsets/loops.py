@@ -13,7 +13,7 @@ from onward.ir.control import ChangingShapeError, Values, as_scalar, check_carri
 from onward.ir.inference import DynamicShapeError
 from onward.ir.reading.effects import Effects
 from onward.ir.reading.opsets.control import read_subgraph
-from onward.ir.reading.reader import Bundle, Reader, SourceNode, declared_type, importer
+from onward.ir.reading.reader import Bundle, Imported, Reader, SourceNode, declared_type, importer
 from onward.ir.reading.trip_count import ClosedLoop, as_scan
 from onward.ir.schema import RESHAPES
 from onward.ir.types import BOOL, INT64, UNKNOWN, TensorType
@@ -23,8 +23,7 @@ _MAX_UNROLLED = 512
 
 
 @importer("Loop")
-def _loop(source: SourceNode) -> Values:
-    limit, condition = source.optional(0), source.optional(1)
+def _loop(source: SourceNode, limit: Value | None = None, condition: Value | None = None) -> Values:
     limit = constant(np.iinfo(INT64).max) if limit is None else as_scalar(limit, INT64, "the trip count")
     condition = constant(True) if condition is None else as_scalar(condition, BOOL, "the condition")
     initial = [source.operand(i) for i in range(2, len(source.inputs))]
@@ -133,7 +132,7 @@ def _declared_length(reader: Reader, stacks: Sequence[onnx_ir.Value]) -> int:
 def _with_row_slices(reader: Reader) -> Reader:
     """A reader for which `x[i : i + 1]` has a known shape, though `i` is not known."""
 
-    def override(source: SourceNode) -> Value | Sequence[Value] | None:
+    def override(source: SourceNode) -> Imported:
         row = _row_slice(source) if source.op == "Slice" and len(source.inputs) > 2 else None
         return reader.override(source) if row is None and reader.override else row
 

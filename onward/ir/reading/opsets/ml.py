@@ -88,13 +88,13 @@ def _linear_classifier(source: SourceNode) -> Sequence[Value]:
 
 
 @importer(_ML + "Scaler")
-def _scaler(source: SourceNode) -> Value:
-    return (source.operand(0).astype(FLOAT32) - _numbers(source, "offset")) * _numbers(source, "scale")
+def _scaler(source: SourceNode, x: Value) -> Value:
+    return (x.astype(FLOAT32) - _numbers(source, "offset")) * _numbers(source, "scale")
 
 
 @importer(_ML + "Normalizer")
-def _normalizer(source: SourceNode) -> Value:
-    x, norm = source.operand(0).astype(FLOAT32), source.attrs["norm"]
+def _normalizer(source: SourceNode, x: Value) -> Value:
+    x, norm = x.astype(FLOAT32), source.attrs["norm"]
     # Probabilities that are made to add up to one stay a Softmax, so that a loss can find their logits.
     if norm == "L1" and (softmax := x.made_by("Softmax")) and softmax.attrs["axis"] in (-1, x.ndim - 1):
         return x
@@ -106,28 +106,25 @@ def _normalizer(source: SourceNode) -> Value:
 
 
 @importer(_ML + "Imputer")
-def _imputer(source: SourceNode) -> Value:
-    x = source.operand(0)
+def _imputer(source: SourceNode, x: Value) -> Value:
     marker = source.attrs["replaced_value_float" if x.is_float else "replaced_value_int64"]
     fill = _table(source, "imputed_value_floats", "imputed_value_int64s").astype(x.dtype)
     return op.Where(op.IsNaN(x) if np.isnan(marker) else x.equal(marker), fill, x)
 
 
 @importer(_ML + "Binarizer")
-def _binarizer(source: SourceNode) -> Value:
-    x = source.operand(0)
+def _binarizer(source: SourceNode, x: Value) -> Value:
     return (x.astype(FLOAT32) > float(source.attrs["threshold"])).astype(x.dtype)
 
 
 @importer(_ML + "OneHotEncoder")
-def _one_hot(source: SourceNode) -> Value:
+def _one_hot(source: SourceNode, x: Value) -> Value:
     categories = _table(source, "cats_strings", "cats_int64s")
-    return source.operand(0).astype(categories.dtype).unsqueeze(-1).equal(categories).astype(FLOAT32)
+    return x.astype(categories.dtype).unsqueeze(-1).equal(categories).astype(FLOAT32)
 
 
 @importer(_ML + "ArrayFeatureExtractor")
-def _extract(source: SourceNode) -> Value:
-    x, indices = source.operand(0), source.operand(1)
+def _extract(source: SourceNode, x: Value, indices: Value) -> Value:
     return (x.unsqueeze(0) if x.ndim == 1 else x).take(indices.reshape((indices.size,)), axis=-1)
 
 
@@ -155,9 +152,9 @@ def _label_encoder(source: SourceNode) -> Value:
 
 
 @importer(_ML + "CategoryMapper")
-def _category_mapper(source: SourceNode) -> Value:
+def _category_mapper(source: SourceNode, x: Value) -> Value:
     numbers, texts = _table(source, "cats_int64s"), _table(source, "cats_strings")
-    if source.operand(0).dtype == INT64:
+    if x.dtype == INT64:
         return _look_up(source, numbers, texts, source.attrs["default_string"])
     return _look_up(source, texts, numbers, source.attrs["default_int64"])
 
@@ -172,9 +169,9 @@ def _look_up(source: SourceNode, keys: Value, values: Value, default: Any) -> Va
 
 
 @importer(_ML + "ZipMap")
-def _zip_map(source: SourceNode) -> Value:
+def _zip_map(source: SourceNode, scores: Value) -> Value:
     """The scores stay a tensor, in the order of the labels."""
-    return source.operand(0)
+    return scores
 
 
 @importer(_ML + "TreeEnsembleClassifier")

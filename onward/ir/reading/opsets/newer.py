@@ -3,7 +3,7 @@
 import math
 
 from onward.ir.builder import op
-from onward.ir.ops.gradients import stop_gradient
+from onward.ir.ops.formulas import expm1, log1p, remainder
 from onward.ir.ops.indexing import along_axis, padded
 from onward.ir.reading.reader import SourceNode, importer
 from onward.ir.types import FLOAT32
@@ -11,9 +11,8 @@ from onward.ir.value import Value
 
 
 @importer("CumProd")
-def _running_product(source: SourceNode) -> Value:
+def _running_product(source: SourceNode, x: Value, along: Value) -> Value:
     """A parallel prefix product. It needs no division, so it and its gradient are right at zeros."""
-    x = source.operand(0)
 
     def shifted(value: Value, axis: int, by: int) -> Value:
         size = x.shape[axis]
@@ -27,44 +26,25 @@ def _running_product(source: SourceNode) -> Value:
             total = total * shifted(total, axis, 1 << doubling)
         return total
 
-    return along_axis(source.operand(1), range(x.ndim), x.ndim, product)
+    return along_axis(along, range(x.ndim), x.ndim, product)
 
 
-@importer("Log1p")
-def _log1p(source: SourceNode) -> Value:
-    x = source.operand(0)
-    rounded = 1 + x
-    return op.Log(rounded) + _correction((x - (rounded - 1)) / rounded)
-
-
-@importer("Expm1")
-def _expm1(source: SourceNode) -> Value:
-    x = source.operand(0)
-    rounded = op.Exp(x)
-    return (rounded - 1) + _correction(op.Where(abs(x) < 1, (x - op.Log(rounded)) * rounded, 0))
-
-
-def _correction(lost: Value) -> Value:
-    """The digits that rounding near 1 has lost. The gradient does not need it."""
-    return stop_gradient(op.Where(op.IsNaN(lost), 0, lost))
+@importer("Log1p", "Expm1")
+def _near_zero(source: SourceNode, x: Value) -> Value:
+    return log1p(x) if source.op == "Log1p" else expm1(x)
 
 
 @importer("Mod")
-def _floored_remainder(source: SourceNode) -> Value | None:
-    a, b = source.operand(0), source.operand(1)
-    if source.attrs["fmod"] or not a.is_float:
-        return None
-    truncated = op.Mod(a, b, fmod=1)
-    return op.Where(op.Sign(truncated) * b < 0, truncated + b, truncated)
+def _floored_remainder(source: SourceNode, a: Value, b: Value) -> Value | None:
+    return remainder(a, b) if a.is_float and not source.attrs["fmod"] else None
 
 
 @importer("DequantizeLinear")
-def _dequantize(source: SourceNode) -> Value | None:
+def _dequantize(source: SourceNode, x: Value, scale: Value, zero: Value | None = None) -> Value | None:
     attrs = dict(source.attrs)
     if not (dtype := attrs.pop("output_dtype", 0)):
         return None
-    x, scale = source.required(2)
-    return op.Cast(op.DequantizeLinear(x, scale.astype(FLOAT32), source.optional(2), **attrs), to=dtype)
+    return op.Cast(op.DequantizeLinear(x, scale.astype(FLOAT32), zero, **attrs), to=dtype)
 
 
 @importer("HammingWindow")
@@ -74,8 +54,7 @@ def _hamming_window(source: SourceNode) -> list[Value] | None:
 
 
 @importer("Gemm")
-def _gemm_of_any_rank(source: SourceNode) -> Value | None:
-    a, b, bias = source.operand(0), source.operand(1), source.optional(2)
+def _gemm_of_any_rank(source: SourceNode, a: Value, b: Value, bias: Value | None = None) -> Value | None:
     if source.opset < 29 or a.ndim == 2:
         return None
     attrs = source.attrs

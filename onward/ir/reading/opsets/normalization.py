@@ -7,6 +7,7 @@ from onward.errors import ShapeError
 from onward.ir.builder import emit, op
 from onward.ir.constants import scalar_of
 from onward.ir.ops.normalization import (
+    inverse_rms,
     moments,
     nonzero,
     rms_standardize,
@@ -37,8 +38,7 @@ def _batch_norm(source: SourceNode) -> Sequence[Value]:
 
 
 @importer("GroupNormalization")
-def _group_norm(source: SourceNode) -> Value:
-    x, scale, bias = source.required(3)
+def _group_norm(source: SourceNode, x: Value, scale: Value, bias: Value) -> Value:
     groups = source.attrs["num_groups"]
     if groups < 1 or x.shape[1] % groups:
         raise ShapeError(f"GroupNormalization cannot divide {x.shape[1]} channels into {groups} groups")
@@ -48,16 +48,19 @@ def _group_norm(source: SourceNode) -> Value:
     return op.GroupNormalization(x, scale, bias, num_groups=groups, epsilon=source.attrs["epsilon"])
 
 
-@importer("RMSNormalization")
-def _rms_norm(source: SourceNode) -> Value:
-    x, scale = source.required(2)
-    axes = range(source.attrs["axis"] % x.ndim, x.ndim)
-    return rms_standardize(x, axes, source.attrs["epsilon"]).astype(scale.dtype) * scale
+def rms_norm(x: Value, scale: Value, axis: int, epsilon: float) -> tuple[Value, Value]:
+    """The result, and the inverse root, which ONNX Runtime's variants have as an optional output."""
+    axes = range(axis % x.ndim, x.ndim)
+    return rms_standardize(x, axes, epsilon).astype(scale.dtype) * scale, inverse_rms(x, axes, epsilon)
+
+
+@importer("RMSNormalization", "SimplifiedLayerNormalization")
+def _rms_norm(source: SourceNode, x: Value, scale: Value) -> Sequence[Value]:
+    return rms_norm(x, scale, source.attrs.get("axis", -1), source.attrs.get("epsilon", 1e-5))
 
 
 @importer("MeanVarianceNormalization")
-def _mean_variance_norm(source: SourceNode) -> Value:
-    given = source.operand(0)
+def _mean_variance_norm(source: SourceNode, given: Value) -> Value:
     x = given.astype(statistics_dtype(given))
     mean, variance = moments(x, source.attrs["axes"] or range(x.ndim))
     std = op.Sqrt(nonzero(variance)).masked(variance > 0)
@@ -65,8 +68,8 @@ def _mean_variance_norm(source: SourceNode) -> Value:
 
 
 @importer("Dropout")
-def _dropout(source: SourceNode) -> Sequence[Value]:
-    x, (_, ratio, training) = source.operand(0), source.optionals(3)
+def _dropout(source: SourceNode, x: Value, ratio: Value | None = None) -> Sequence[Value]:
+    training = source.optional(2)
     if training is None or scalar_of(training) == 0 or scalar_of(ratio) == 0:
         return [op.Identity(x), full(TensorType(BOOL if source.opset >= 10 else x.dtype, x.shape), 1)]
     return emit("Dropout", source.inputs, source.attrs, outputs=2)  # the gradient reads the mask

@@ -19,12 +19,11 @@ def _mode(source: SourceNode) -> str:
 
 
 @importer("Resize", "Upsample")
-def _resize(source: SourceNode) -> Sequence[Value]:
+def _resize(source: SourceNode, x: Value) -> Sequence[Value]:
     if source.op == "Upsample" or source.opset < 11:
         return _first_resize(source)
     # Opsets 11 and 12 leave an operand out by passing an empty one.
     roi, scales, sizes = (v if v is not None and v.size else None for v in source.optionals(4)[1:])
-    x = source.operand(0)
     # ONNX Runtime misreads negative axes under a common scale.
     axes = [axis % x.ndim for axis in source.attrs.get("axes", ())] or None
     crops = source.attrs["coordinate_transformation_mode"] == "tf_crop_and_resize"
@@ -48,9 +47,9 @@ def _grid_sample(source: SourceNode) -> Sequence[Value]:
 
 
 @importer("AveragePool", "LpPool", "MaxPool")
-def _pool(source: SourceNode) -> Sequence[Value] | None:
+def _pool(source: SourceNode, x: Value) -> Sequence[Value] | None:
     """Spells out the padding of dilated windows, which ONNX Runtime works out as if they were not."""
-    attrs, sizes = source.attrs, source.operand(0).shape[2:]
+    attrs, sizes = source.attrs, x.shape[2:]
     if "SAME" not in attrs["auto_pad"] or max(attrs.get("dilations", (1,))) == 1:
         return None
     output = source.emit(source.inputs, attrs)[0].shape[2:]

@@ -22,15 +22,13 @@ def _scatter(x: Value, indices: Value, updates: Value, axis: int, reduction: str
 
 
 @importer("Scatter", "ScatterElements")
-def _scatter_elements(source: SourceNode) -> Value:
-    x, indices, updates = source.required(3)
+def _scatter_elements(source: SourceNode, x: Value, indices: Value, updates: Value) -> Value:
     return _scatter(x, indices, updates, source.attrs["axis"], source.attrs.get("reduction", "none"))
 
 
 @importer("ScatterND")
-def _scatter_nd(source: SourceNode) -> Value:
+def _scatter_nd(source: SourceNode, x: Value, indices: Value, updates: Value) -> Value:
     """ORT's threads race on repeated indices here, so a reduction goes another way."""
-    x, indices, updates = source.required(3)
     reduction = source.attrs.get("reduction", "none")
     if reduction == "none":
         return op.ScatterND(x, indices.astype(INT64), updates)
@@ -44,13 +42,12 @@ def _scatter_nd(source: SourceNode) -> Value:
 
 
 @importer("GatherND")
-def _gather_nd(source: SourceNode) -> Sequence[Value]:
-    return source.emit([source.operand(0), source.operand(1).astype(INT64)], source.attrs)
+def _gather_nd(source: SourceNode, x: Value, indices: Value) -> Sequence[Value]:
+    return source.emit([x, indices.astype(INT64)], source.attrs)
 
 
 @importer("TensorScatter")
-def _tensor_scatter(source: SourceNode) -> Value:
-    cache, update, starts = source.operand(0), source.operand(1), source.optional(2)
+def _tensor_scatter(source: SourceNode, cache: Value, update: Value, starts: Value | None = None) -> Value:
     axis = source.attrs["axis"]
     positions = positions_along(axis, update.shape)
     if starts is not None:
@@ -61,9 +58,9 @@ def _tensor_scatter(source: SourceNode) -> Value:
 
 
 @importer("Compress")
-def _compress(source: SourceNode) -> Value | None:
+def _compress(source: SourceNode, x: Value, condition: Value) -> Value | None:
     """With a known condition the shape of the result is known too."""
-    x, condition, axis = source.operand(0), source.operand(1), source.attrs.get("axis")
+    axis = source.attrs.get("axis")
     if not condition.static:
         return None
     kept = np.flatnonzero(array_of(condition))
@@ -71,6 +68,5 @@ def _compress(source: SourceNode) -> Value | None:
 
 
 @importer("NonZero")
-def _non_zero(source: SourceNode) -> Value | None:
-    x = source.operand(0)
+def _non_zero(source: SourceNode, x: Value) -> Value | None:
     return constant(np.argwhere(array_of(x)).T, INT64) if x.static else None

@@ -62,8 +62,8 @@ def _erase(source: SourceNode) -> Value:
 
 
 @importer("SplitToSequence")
-def _split(source: SourceNode) -> Value:
-    x, split, axis = source.operand(0), source.optional(1), source.attrs["axis"]
+def _split(source: SourceNode, x: Value, split: Value | None = None) -> Value:
+    axis = source.attrs["axis"]
     sizes = (1,) if split is None else ints_of(split)
     if split is None or not split.ndim:
         if sizes[0] < 1:
@@ -100,22 +100,22 @@ class _Nothing(Bundle):
 
 
 @importer("Optional")
-def _optional(source: SourceNode) -> Value:
-    return _Nothing([]) if source.optional(0) is None else source.operand(0)
+def _optional(source: SourceNode, x: Value | None = None) -> Value:
+    return _Nothing([]) if x is None else x
 
 
 @importer("OptionalHasElement")
-def _has_element(source: SourceNode) -> Value:
-    return constant(not isinstance(source.optional(0), _Nothing | None))
+def _has_element(source: SourceNode, x: Value | None = None) -> Value:
+    return constant(not isinstance(x, _Nothing | None))
 
 
 @importer("OptionalGetElement")
-def _get_element(source: SourceNode) -> Value:
-    if isinstance(source.operand(0), _Nothing):
+def _get_element(source: SourceNode, x: Value) -> Value:
+    if isinstance(x, _Nothing):
         raise ModelError("OptionalGetElement reads an optional that is empty")
-    return source.operand(0)
+    return x
 
 
 @importer("Identity")
-def _identity(source: SourceNode) -> Value | None:
-    return source.operand(0) if isinstance(source.operand(0), Bundle) else None
+def _identity(source: SourceNode, x: Value) -> Value | None:
+    return x if isinstance(x, Bundle) else None

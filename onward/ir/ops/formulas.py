@@ -1,12 +1,8 @@
-"""The tensor methods' formulas that take more than one op. They work on graph values."""
+"""Element-wise functions that take more than one op, for tensor methods and importers."""
 
-from typing import Any
-
-from onward.errors import ShapeError
-from onward.frontend.tensor.base import as_value
-from onward.ir import Value, op
+from onward.ir.builder import op
 from onward.ir.ops.gradients import stop_gradient
-from onward.ir.types import BOOL
+from onward.ir.value import Value
 
 
 def floor_divide(a: Value, b: Value) -> Value:
@@ -19,7 +15,7 @@ def remainder(a: Value, b: Value) -> Value:
     if not a.is_float:
         return op.Mod(a, b)
     rest = op.Mod(a, b, fmod=1)
-    return rest + b.masked(op.Sign(rest) * b < 0)
+    return op.Where(op.Sign(rest) * b < 0, rest + b, rest)
 
 
 def _refined(plain: Value, x: Value, near_zero: Value) -> Value:
@@ -35,14 +31,6 @@ def log1p(x: Value) -> Value:
 def expm1(x: Value) -> Value:
     half = op.Tanh(x * 0.5)
     return _refined(op.Exp(x) - 1, x, 2 * half / (1 - half))
-
-
-def select(condition: Any, a: Value, b: Value) -> Value:
-    chosen = as_value(condition)
-    if chosen.dtype != BOOL:
-        raise ShapeError(f"A condition holds booleans, not {chosen.type}. Compare it, or use `.bool()`.")
-    # ONNX Runtime has no Where for booleans.
-    return (chosen & a) | (~chosen & b) if a.dtype == BOOL else op.Where(chosen, a, b)
 
 
 def root(x: Value, degree: float) -> Value:
