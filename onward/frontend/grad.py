@@ -7,10 +7,10 @@ from difflib import get_close_matches
 
 import onnx
 import onnx_ir
-from onnx_ir.passes.common import InlinePass
 
 from onward.backends import STANDARD
 from onward.errors import OnwardError, ShapeError, UnsupportedError
+from onward.frontend.imported.analysis.structure import inlined
 from onward.frontend.imported.files.reading import Source, read_model
 from onward.frontend.nn.module import listed
 from onward.ir import Graph, Shape, TensorType, Value, full, placeholder, to_proto
@@ -38,9 +38,7 @@ def grad(
     The result takes the model's inputs and `grad_<output>` for each of `of`, and returns `grad_<name>` for
     each of `wrt`.
     """
-    source = read_model(model)
-    if source.functions:
-        InlinePass()(source)
+    source = inlined(read_model(model))
     inputs = {str(value.name): value for value in source.graph.inputs if value.const_value is None}
     sources = _choose(wrt, inputs | _weights(source.graph), "wrt", "input or weight")
     named_outputs = {str(value.name): value for value in source.graph.outputs}

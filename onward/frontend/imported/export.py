@@ -6,7 +6,7 @@ from onward.frontend.imported.analysis.randomness import find_drops
 from onward.frontend.imported.analysis.results import Analysis
 from onward.frontend.imported.analysis.structure import data_inputs, operand, origin
 from onward.frontend.imported.files.tensors import Payload, all_graphs, clone, description, replace_payloads
-from onward.frontend.imported.surgery.cutting import remove_unused
+from onward.frontend.imported.surgery.editing import remove_unused
 
 
 def with_current_weights(file: Analysis) -> onnx_ir.Model:

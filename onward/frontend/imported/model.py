@@ -22,23 +22,20 @@ from onward.frontend.imported.analysis.quantization import is_quantized
 from onward.frontend.imported.analysis.results import Analysis
 from onward.frontend.imported.analysis.tables import is_vector
 from onward.frontend.imported.analysis.torch_hints import KEEP_EVERYTHING
-from onward.frontend.imported.analysis.uses import Uses
 from onward.frontend.imported.analysis.weights import Weight
 from onward.frontend.imported.export import with_current_weights
 from onward.frontend.imported.files.external import check_data_unchanged
 from onward.frontend.imported.files.metadata import forget_task
 from onward.frontend.imported.files.reading import Source, read_model
-from onward.frontend.imported.independence import rebatcher_for
 from onward.frontend.imported.interface import port_of
 from onward.frontend.imported.labels import Labels, indices_of
 from onward.frontend.imported.probing import declare_outputs
-from onward.frontend.imported.rebatch import Rebatcher
+from onward.frontend.imported.rebatch import Rebatcher, rebatcher_for
 from onward.frontend.imported.replay import Replay
 from onward.frontend.imported.surgery import sharing
-from onward.frontend.imported.surgery.classifier import last_layer, with_replaced_layer
-from onward.frontend.imported.surgery.cutting import extract
+from onward.frontend.imported.surgery.editing import extract
 from onward.frontend.imported.surgery.freezing import Freezer
-from onward.frontend.imported.surgery.head import with_added_head
+from onward.frontend.imported.surgery.head import last_layer, with_added_head, with_replaced_layer
 from onward.frontend.imported.surgery.lora import LowRank, adapt
 from onward.frontend.imported.surgery.sharing import Tied
 from onward.frontend.inputs import Inputs
@@ -162,7 +159,7 @@ class ImportedModel(Module):
         tied = {id(weight.holder.source) for weight in weights if isinstance(weight.holder, Tied)}
         free = [w for w in freezer.weights(pattern) if w.trains and id(w.holder) not in tied]
         chosen = [weight for weight in free if weight.name not in self._new_head]
-        trained = adapt(chosen, Uses(self._file.graph), int(rank), 1 if alpha is None else alpha / rank)
+        trained = adapt(chosen, self._file.uses, int(rank), 1 if alpha is None else alpha / rank)
         if not trained and is_quantized(self._file.nodes) and all(is_vector(w.stored) for w in chosen):
             raise OnwardError(f"No layer can take adapters. {findings.QUANTIZED}")
         if not trained:

@@ -1,7 +1,7 @@
 """Traces a file on dummy inputs, to learn the shapes of its tensors before there is any data."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from contextlib import suppress
 
 import numpy as np
 import onnx_ir
@@ -11,8 +11,7 @@ from onward.errors import OnwardError
 from onward.frontend.imported.analysis.results import Analysis
 from onward.frontend.imported.files.tensors import clone
 from onward.frontend.imported.interface import Port
-from onward.frontend.imported.replay import Replay
-from onward.frontend.trace import Trace
+from onward.frontend.imported.replay import Replay, on_placeholders
 from onward.ir import Array, Value, type_of
 
 # A batch size that no other axis is likely to have.
@@ -21,33 +20,22 @@ ROWS = 3
 SIZES = (32, 224, 8, 1)
 
 
-class Probe(NamedTuple):
-    trace: Trace
-    replay: Replay
-
-
-def probes(file: Analysis) -> Iterator[Probe]:
+def probes(file: Analysis) -> Iterator[Replay]:
     """Replays that are ready to run, each with other sizes for the dynamic axes."""
     for size in SIZES if file.has_dynamic_axes else SIZES[:1]:
         try:
             arrays = file.host_inputs(_dummy_inputs(file, size))
         except OnwardError:
             continue
-        with Trace().active() as trace:
-            feeds = {file.feeds[name]: trace.feed(name, type_of(array)) for name, array in arrays.items()}
-            replay = Replay(file, feeds)
-        yield Probe(trace, replay)
+        yield on_placeholders(file, {file.feeds[name]: type_of(array) for name, array in arrays.items()})
 
 
 def probed(file: Analysis) -> dict[onnx_ir.Value, Value]:
     """Empty if the file takes none of the sizes that were tried."""
-    for trace, replay in probes(file):
-        try:
-            with trace.active():
-                replay.run()
-        except OnwardError:
-            continue
-        return replay.values
+    for replay in probes(file):
+        with suppress(OnwardError):
+            replay.run()
+            return replay.values
     return {}
 
 

@@ -19,7 +19,7 @@ from onward.frontend.nn.layers.embedding import look_up
 from onward.frontend.nn.layers.normalization import batch_norm
 from onward.frontend.state import Buffer, State
 from onward.frontend.tensor import Tensor
-from onward.frontend.trace import current_trace
+from onward.frontend.trace import Trace, current_trace
 from onward.ir import TensorType, Value, constant, full, scalar_of
 from onward.ir.bodies import inside_body
 from onward.ir.ops.gradients import stop_gradient
@@ -27,6 +27,8 @@ from onward.ir.reading import Reader, SourceNode
 from onward.ir.reading.effects import Cell, Effects
 from onward.ir.reading.reader import Imported, Importer
 from onward.ir.types import BOOL
+
+Types = Mapping[onnx_ir.Value, TensorType]
 
 
 class Replay:
@@ -39,7 +41,7 @@ class Replay:
     ) -> None:
         """`frozen_dropouts` holds the labels of nodes."""
         self._file, self._frozen_dropouts, self._rebatch = file, frozen_dropouts, rebatch
-        self._trace = current_trace()
+        self.trace = current_trace()
         self._states: dict[Value, State] = {}
         self._adapted: dict[Value, LowRank] = {}
         self._attributes: dict[onnx_ir.Node, dict[str, Value]] = {}
@@ -61,7 +63,8 @@ class Replay:
         )
 
     def run(self) -> list[Value]:
-        return self.reader.read(self._file.graph)
+        with self.trace.active():
+            return self.reader.read(self._file.graph)
 
     def _add(self, weight: Weight) -> None:
         holder, precision = weight.holder, self._file.precision
@@ -69,7 +72,7 @@ class Replay:
         value = value.astype(precision.dtype(weight.dtype))
         if isinstance(holder, State):
             self._states[value] = holder
-        elif isinstance(holder, LowRank) and not self._trace.exporting:
+        elif isinstance(holder, LowRank) and not self.trace.exporting:
             self._adapted[value] = holder
         self.values.update(dict.fromkeys(weight.values, value))
         for node, name in weight.attributes:
@@ -77,7 +80,7 @@ class Replay:
 
     def _effects(self, node: onnx_ir.Node) -> Effects:
         """The state that BatchNorm and Dropout change when they train inside an If, a Loop or a Scan."""
-        trace, cells = self._trace, []
+        trace, cells = self.trace, []
         ops = {inner.op_type for inner in inner_nodes(node)} if trace.training else ()
         if "Dropout" in ops:
             cells.append(Cell(lambda: trace.draws_in_bodies, partial(setattr, trace, "draws_in_bodies")))
@@ -134,7 +137,7 @@ class Replay:
         x, scale, bias, *stored = (source.operand(position) for position in range(5))
         mean, variance = map(self._tensor, stored)
         tracked = all(isinstance(each, Buffer) and not each.frozen for each in (mean, variance))
-        if tracked and self._trace.training and self._trace.sync_batchnorm and inside_body():
+        if tracked and self.trace.training and self.trace.sync_batchnorm and inside_body():
             raise UnsupportedError(
                 "a BatchNorm inside If, Loop or Scan cannot be synchronised across ranks; freeze it, or go "
                 "without --sync-batchnorm"
@@ -149,7 +152,7 @@ class Replay:
 
     def _dropout(self, source: SourceNode) -> list[Value]:
         x, given = source.operand(0), source.optional(1)
-        active = self._trace.training and label_of(source.node) not in self._frozen_dropouts
+        active = self.trace.training and label_of(source.node) not in self._frozen_dropouts
         ratio = 0 if not active else source.attrs.get("ratio", 0.5) if given is None else scalar_of(given)
         if ratio is None:
             raise UnsupportedError("the ratio of Dropout is not a constant; freeze the node")
@@ -162,11 +165,18 @@ class Replay:
     def _drop(self, source: SourceNode, drop: Drop) -> Value:
         """Stochastic depth through `dropout`, so that it follows the seed and works at any batch size."""
         x, shape = self.values[drop.x], self.values[drop.mask].shape
-        if not self._trace.training or label_of(source.node) in self._frozen_dropouts:
+        if not self.trace.training or label_of(source.node) in self._frozen_dropouts:
             return x
         if self._rebatch and len(shape) == x.ndim:
             shape = (x.shape[0], *shape[1:])
         return x * dropout(Tensor(full(TensorType(x.dtype, shape), 1)), 1 - drop.keep).value
+
+
+def on_placeholders(file: Analysis, types: Types, rebatch: Importer | None = None) -> Replay:
+    """A replay that is ready to run in an inference trace of its own."""
+    with Trace().active() as trace:
+        feeds = {value: trace.feed(str(value.name), type_) for value, type_ in types.items()}
+        return Replay(file, feeds, rebatch=rebatch)
 
 
 def _detached(x: Value) -> Value:

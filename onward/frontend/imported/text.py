@@ -11,7 +11,7 @@ from onward.errors import DataError, ModelError, UnsupportedError
 from onward.frontend.imported.analysis.structure import data_inputs, live_nodes, operands
 from onward.frontend.imported.files.protos import model_proto
 from onward.frontend.imported.interface import port_of
-from onward.frontend.imported.surgery.cutting import extract
+from onward.frontend.imported.surgery.editing import extract
 from onward.ir import Array
 from onward.ir.ort import onnxruntime, open_session, plain_options
 from onward.ir.reading import SourceNode

@@ -17,14 +17,14 @@ from onward.frontend.imported.analysis.structure import (
     inner_nodes,
     label_of,
     live_nodes,
-    op_of,
     operands,
     some,
 )
-from onward.frontend.imported.probing import Probe, probes
+from onward.frontend.imported.probing import probes
+from onward.frontend.imported.replay import Replay
 from onward.frontend.state import Parameter
 from onward.ir import Graph, Value, placeholder
-from onward.ir.reading.reader import IMPORTERS
+from onward.ir.reading.reader import IMPORTERS, op_of
 from onward.ir.schema import schema_of
 from onward.passes.autodiff.engine import active_nodes
 from onward.passes.autodiff.registry import is_differentiable
@@ -58,7 +58,7 @@ class Trial:
             self.obstacles.append(cause)
         probe, errors = self._best_probe()
         self._report(errors, probed=probe is not None)
-        traced = probe.replay.values if probe else {}
+        traced = probe.values if probe else {}
         untraced = [n for n in _without_rule(file) if n.graph is file.graph and n.outputs[0] not in traced]
         self._without_gradient = [(op_of(node), label_of(node)) for node in untraced]
         if probe is not None:
@@ -69,7 +69,7 @@ class Trial:
             for op, labels in _grouped(self._without_gradient).items()
         )
 
-    def _best_probe(self) -> tuple[Probe | None, list[OnwardError]]:
+    def _best_probe(self) -> tuple[Replay | None, list[OnwardError]]:
         tried = []
         for probe in probes(self._file):
             with probe.trace.active():
@@ -77,11 +77,11 @@ class Trial:
             if not any(isinstance(error, ShapeError) for error in errors):
                 return probe, errors
             tried.append((probe, errors))
-        return max(tried, key=lambda each: len(each[0].replay.values), default=(None, []))
+        return max(tried, key=lambda each: len(each[0].values), default=(None, []))
 
-    def _read_all(self, probe: Probe) -> list[OnwardError]:
+    def _read_all(self, probe: Replay) -> list[OnwardError]:
         """Continues after a node fails, with the nodes that do not depend on it."""
-        reader, graph = probe.replay.reader, self._file.graph
+        reader, graph = probe.reader, self._file.graph
         errors, missing = [], set[onnx_ir.Value]()
         for node in reader.needed(graph, graph.outputs):
             inner = [node, *inner_nodes(node)]
@@ -103,7 +103,7 @@ class Trial:
             else:
                 self.obstacles.append(str(error))
 
-    def _differentiate(self, probe: Probe, *, whole: bool) -> None:
+    def _differentiate(self, probe: Replay, *, whole: bool) -> None:
         trace = probe.trace
         weights = {s: v for s, v in trace.reads.items() if isinstance(s, Parameter) and not s.frozen}
         reads = [*trace.feeds.values(), *(value for value in trace.reads.values() if not value.static)]
@@ -119,9 +119,9 @@ class Trial:
         except OnwardError as error:
             self.obstacles.append(f"{str(error)[0].upper()}{str(error)[1:].rstrip('.')}.")
 
-    def _ends(self, probe: Probe) -> list[Value]:
+    def _ends(self, probe: Replay) -> list[Value]:
         """The outputs, and the tensors at which the trace stopped."""
-        graph, values = self._file.graph, probe.replay.values
+        graph, values = self._file.graph, probe.values
         unread = (node for node in self._file.nodes if node.graph is graph and node.outputs[0] not in values)
         wanted = [*graph.outputs, *(value for node in unread for value in operands(node))]
         return [values[value] for value in wanted if value in values and values[value].is_float]

@@ -7,7 +7,8 @@ from typing import Any
 import onnx_ir
 
 from onward.frontend.imported.analysis.randomness import Drop, find_drops, randomness_warning
-from onward.frontend.imported.analysis.structure import data_inputs, downstream, inlined, live_nodes
+from onward.frontend.imported.analysis.structure import data_inputs, downstream, inlined
+from onward.frontend.imported.analysis.uses import Uses
 from onward.frontend.imported.analysis.weights import Weight, array_in, find_weights, stored_values
 from onward.frontend.imported.files.metadata import stored_class_names
 from onward.frontend.imported.files.tensors import is_large
@@ -27,7 +28,9 @@ class Analysis:
         self.original = original
         self.model = inlined(original)
         self.graph = self.model.graph
-        self.weights = find_weights(self.model, {id(weight.payload): weight for weight in earlier})
+        self.uses = Uses(self.graph)
+        self.nodes, self.data = self.uses.nodes, self.uses.data
+        self.weights = find_weights(self.model, self.uses, {id(weight.payload): weight for weight in earlier})
         self.inputs = [port_of(value) for value in data_inputs(self.graph)]
         self.outputs = [port_of(value) for value in self.graph.outputs]
         self.several_outputs = outputs_type([port.name for port in self.outputs])
@@ -95,15 +98,6 @@ class Analysis:
                 buffers[value] = Buffer.viewing(viewed, dtype)
                 buffers[value].frozen = True
         return buffers
-
-    @cached_property
-    def nodes(self) -> list[onnx_ir.Node]:
-        return live_nodes(self.graph)
-
-    @cached_property
-    def data(self) -> set[onnx_ir.Value]:
-        """The values whose elements depend on the inputs."""
-        return downstream(self.nodes, data_inputs(self.graph))
 
     @cached_property
     def drops(self) -> dict[onnx_ir.Node, Drop]:

@@ -7,7 +7,6 @@ import onnx_ir
 from onnx_ir.convenience import get_const_tensor
 
 from onward.frontend.imported.analysis import tables
-from onward.frontend.imported.analysis.filters import fixed_filter
 from onward.frontend.imported.analysis.quantization import scales_and_zero_points
 from onward.frontend.imported.analysis.structure import made_by, operands, origin
 from onward.frontend.imported.analysis.torch_hints import TorchHints
@@ -43,8 +42,8 @@ def _constant(reason: str) -> Verdict:
 
 
 class Judge:
-    def __init__(self, model: onnx_ir.Model) -> None:
-        self.uses = Uses(model.graph)
+    def __init__(self, model: onnx_ir.Model, uses: Uses) -> None:
+        self.uses = uses
         self.torch = TorchHints(model)
         self._scales = scales_and_zero_points(self.uses.nodes, self.uses.data)
         initializers = (self.uses.of(value) for value in model.graph.initializers.values())
@@ -154,13 +153,13 @@ def _is_setting(name: str, array: Array) -> bool:
 def _fixed_in_layer(name: str, array: Array, layer: onnx_ir.Node, position: int) -> str | None:
     convolves = layer.op_type.startswith("Conv")
     if position < 2 or layer.op_type == "Einsum":
-        return fixed_filter(name, array, convolves=convolves and position == 1)
+        return tables.fixed_filter(name, array, convolves=convolves and position == 1)
     # The offset of a colour conversion is a part of it. Behind any other fixed filter, a bias may be learned.
     weight = origin(operands(layer)[1])
     stored = get_const_tensor(weight)
     if stored is None or stored.shape.numpy()[1:] != (3, 1, 1) or array.size != 3:
         return None
-    return fixed_filter(str(weight.name), stored.numpy(), convolves=True)
+    return tables.fixed_filter(str(weight.name), stored.numpy(), convolves=True)
 
 
 def _fixed_operand(array: Array, node: onnx_ir.Node) -> str | None:

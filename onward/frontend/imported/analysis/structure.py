@@ -1,4 +1,4 @@
-"""Queries on the graph of a model file."""
+"""Queries on the graph of a model file, and the flat form of it that is analysed."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,10 +6,11 @@ import onnx_ir
 from onnx_ir.passes.common import InlinePass
 
 from onward.errors import ModelError
-from onward.frontend.imported.files.loop_weights import carried_weights, stop_carrying
 from onward.frontend.imported.files.tensors import clone
 from onward.frontend.nn.module import listed
 from onward.ir.reading import Reader
+from onward.ir.reading.opsets.loops import is_passed_on
+from onward.ir.reading.reader import op_of
 
 # These read the type or the shape of their operand, and none of its elements.
 _READ_SHAPE_ONLY = frozenset({"EyeLike", "Shape", "Size"})
@@ -17,7 +18,7 @@ _READ_SHAPE_ONLY = frozenset({"EyeLike", "Shape", "Size"})
 
 def inlined(model: onnx_ir.Model) -> onnx_ir.Model:
     """The model without local functions and loop-carried weights. It shares its tensors with `model`."""
-    if not model.functions and not any(map(carried_weights, model.graph.all_nodes())):
+    if not model.functions and not any(map(_carried_weights, model.graph.all_nodes())):
         return model
     flat = clone(model)
     for function in flat.functions.values():
@@ -30,12 +31,8 @@ def inlined(model: onnx_ir.Model) -> onnx_ir.Model:
         raise ModelError(f"The model's local functions cannot be expanded: {error}") from None
     flat.functions.clear()
     for node in list(flat.graph.all_nodes()):  # outer Loops come first
-        stop_carrying(node, carried_weights(node))
+        _stop_carrying(node, _carried_weights(node))
     return flat
-
-
-def op_of(node: onnx_ir.Node) -> str:
-    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
 def label_of(node: onnx_ir.Node) -> str:
@@ -107,3 +104,43 @@ def tensor_names(graph: onnx_ir.Graph) -> set[str]:
     graphs = (graph, *graph.subgraphs())
     given = [value for each in graphs for value in (*each.inputs, *each.initializers.values())]
     return {str(value.name) for value in (*given, *(y for node in graph.all_nodes() for y in node.outputs))}
+
+
+def _carried_weights(node: onnx_ir.Node) -> list[int]:
+    """The indices of the stored floats that a Loop carries unchanged, as tf2onnx passes its weights."""
+    attribute = node.attributes.get("body") if op_of(node) == "Loop" else None
+    if attribute is None or attribute.type != onnx_ir.AttributeType.GRAPH or attribute.is_ref():
+        return []
+    body = attribute.as_graph()
+    carried = zip(node.inputs[2:], node.outputs, body.outputs[1:], strict=False)
+    indices = [
+        index
+        for index, (given, last, _) in enumerate(carried)
+        if _is_stored_float(given) and is_passed_on(body, index) and not last.is_graph_output()
+        if not any(y is body.inputs[2 + index] for i, y in enumerate(body.outputs) if i != 1 + index)
+    ]
+    return indices if len(indices) < len(node.outputs) else []  # a node needs an output
+
+
+def _stop_carrying(loop: onnx_ir.Node, indices: list[int]) -> None:
+    """Makes the body read these weights from the outer graph."""
+    if not indices or loop.graph is None:
+        return
+    body, inputs, outputs = loop.attributes["body"].as_graph(), list(loop.inputs), list(loop.outputs)
+    for index in reversed(indices):
+        weight, returned = inputs.pop(2 + index), body.outputs.pop(1 + index)
+        assert weight is not None
+        while (copy := returned.producer()) and not returned.uses() and not returned.is_graph_output():
+            returned = operands(copy)[0]
+            body.remove(copy, safe=True)
+        body.inputs.pop(2 + index).replace_all_uses_with(weight)
+        outputs.pop(index).replace_all_uses_with(weight)
+    shorter = onnx_ir.Node("", "Loop", inputs, loop.attributes, num_outputs=len(outputs), name=loop.name)
+    onnx_ir.convenience.replace_nodes_and_values(
+        loop.graph, loop, [loop], [shorter], outputs, shorter.outputs
+    )
+
+
+def _is_stored_float(value: onnx_ir.Value | None) -> bool:
+    tensor = None if value is None else onnx_ir.convenience.get_const_tensor(value)
+    return tensor is not None and tensor.dtype.is_floating_point()

@@ -2,9 +2,12 @@
 
 import re
 
+import onnx
 import onnx_ir
 
-CALL = "pkg.torch.onnx.fx_node"
+from onward.frontend.trace import unused_name
+
+_CALL = "pkg.torch.onnx.fx_node"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _SCOPES = "pkg.torch.onnx.name_scopes"
 _SIGNATURE_ENTRY = re.compile(r"^\w+: (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'", re.MULTILINE)
@@ -36,12 +39,12 @@ def called_layer(node: onnx_ir.Node) -> str:
 
 def is_detach(node: onnx_ir.Node) -> bool:
     """ONNX cannot stop a gradient, but the newer exporter notes that an Identity stands for `detach`."""
-    return "target=torch.ops.aten.detach." in node.metadata_props.get(CALL, "")
+    return "target=torch.ops.aten.detach." in node.metadata_props.get(_CALL, "")
 
 
 def padding_index(node: onnx_ir.Node) -> int | None:
     """An Embedding's `padding_idx`, the row that never trains, if the newer exporter recorded it."""
-    found = _PADDED_EMBEDDING.search(node.metadata_props.get(CALL, ""))
+    found = _PADDED_EMBEDDING.search(node.metadata_props.get(_CALL, ""))
     return int(found[1]) if found else None
 
 
@@ -54,3 +57,40 @@ def module_path(node: onnx_ir.Node) -> str:
     return ".".join(
         part for part, inner in zip(parts, [*parts[1:], ""], strict=False) if not inner.startswith(f"{part}.")
     )
+
+
+def rename_clashing_results(proto: onnx.ModelProto) -> None:
+    """Fixes files in which the exporter gave a node's output the name of a weight, such as `mean`.
+
+    The weight keeps its name. The FX call in a node's metadata says which of the two the node reads.
+    """
+    graph = proto.graph
+    weights = {tensor.name for tensor in graph.initializer}
+    taken = {name for node in graph.node for name in node.output}
+    if proto.producer_name != "pytorch" or weights.isdisjoint(taken):
+        return
+    taken |= weights | {value.name for value in graph.input}
+    renamed: dict[str, str] = {}
+    for node in graph.node:
+        for position, name in enumerate(node.input):
+            if name in renamed and not _reads_weight(node, name):
+                node.input[position] = renamed[name]
+        for position, name in enumerate(node.output):
+            if name in weights:
+                node.output[position] = renamed[name] = unused_name(name, taken)
+                taken.add(renamed[name])
+    for output in graph.output:
+        output.name = renamed.get(output.name, output.name)
+    for stale in [value for value in graph.value_info if value.name in renamed]:
+        graph.value_info.remove(stale)
+
+
+def _reads_weight(node: onnx.NodeProto, name: str) -> bool:
+    call = next((entry.value for entry in node.metadata_props if entry.key == _CALL), "")
+    arguments = set(re.findall(r"%(\w+)", call.partition("args =")[2]))
+    reads_weight = not arguments.isdisjoint((f"b_{name}", f"c_{name}", f"p_{name}"))
+    if reads_weight == (name in arguments):
+        raise ValueError(
+            f"a weight and a result are both called {name!r}. Rename the weight and export again."
+        )
+    return reads_weight

@@ -61,7 +61,7 @@ class Use(NamedTuple):
 class Uses:
     def __init__(self, graph: onnx_ir.Graph) -> None:
         self.nodes = live_nodes(graph)
-        self.data = downstream(self.nodes, data_inputs(graph))
+        self.data = downstream(self.nodes, data_inputs(graph))  # their elements depend on the inputs
         layers = [node for node in self.nodes if node.op_type in LAYER_INPUTS and node.op_type != "Gather"]
         self.after_layers = downstream(self.nodes, (output for node in layers for output in node.outputs))
         self.has_layers = bool(layers)

@@ -11,13 +11,15 @@ import numpy as np
 import onnx_ir
 
 from onward.frontend.imported.analysis.roles import Judge, Verdict
-from onward.frontend.imported.analysis.structure import label_of, op_of
+from onward.frontend.imported.analysis.structure import label_of
+from onward.frontend.imported.analysis.uses import Uses
 from onward.frontend.imported.files.tensors import Payload
 from onward.frontend.imported.precision import converted
 from onward.frontend.nn.module import Saved
 from onward.frontend.state import Buffer, Parameter, State
 from onward.frontend.trace import unused_name
 from onward.ir import Array, DType, Value
+from onward.ir.reading.reader import op_of
 from onward.ir.types import FLOAT32, FLOAT64, FLOATS
 
 _LEARNED = Verdict("parameter", "attribute of a linear model")
@@ -102,9 +104,9 @@ def array_in(payload: Payload) -> Array:
     return np.asarray(payload.numpy()) if hasattr(payload, "numpy") else np.array(payload, FLOAT32)
 
 
-def find_weights(model: onnx_ir.Model, earlier: Mapping[int, Weight]) -> list[Weight]:
+def find_weights(model: onnx_ir.Model, uses: Uses, earlier: Mapping[int, Weight]) -> list[Weight]:
     """`model` has no functions. A payload that is in `earlier`, by its id, keeps its name and its holder."""
-    weights = _collect(Judge(model), model.graph)
+    weights = _collect(Judge(model, uses), model.graph)
     names = {earlier[key].name for key in weights.keys() & earlier.keys()}
     for key, weight in weights.items():
         if old := earlier.get(key):

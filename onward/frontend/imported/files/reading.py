@@ -1,6 +1,7 @@
 """Reading a model from a path, a ModelProto or a graphsurgeon Graph."""
 
 import os
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,10 @@ import onnx_ir
 from google.protobuf.message import DecodeError
 
 from onward.errors import ModelError
+from onward.frontend.imported.analysis.torch_hints import rename_clashing_results
 from onward.frontend.imported.files.external import map_external_data
 from onward.frontend.imported.files.protos import model_of
 from onward.frontend.imported.files.tensors import detached, replace_payloads
-from onward.frontend.imported.files.torch_names import rename_clashing_results
 from onward.frontend.imported.files.validation import MAX_NESTING, check_graph, check_proto
 
 # A path, an onnx.ModelProto or an onnx_graphsurgeon.Graph; the last is not a dependency.
@@ -70,9 +71,7 @@ def _copy(source: Any) -> onnx.ModelProto:
         raise ModelError(
             f"A model is a path, an onnx.ModelProto or a graphsurgeon Graph, not a {type(source).__name__}."
         )
-    copy = onnx.ModelProto()
-    copy.CopyFrom(source)
-    return copy
+    return deepcopy(source)
 
 
 def _parse(path: Path) -> onnx.ModelProto:
