@@ -54,6 +54,10 @@ def _rounding(kind: str) -> _Unary:
     return _keeping_dtype(lambda x: op[kind](x) if x.is_float else x)
 
 
+def _converting(dtype: DType) -> _Unary:
+    return lambda self: Tensor(self.value.astype(dtype))
+
+
 class Picked(NamedTuple):
     values: Tensor
     indices: Tensor
@@ -464,20 +468,9 @@ class Tensor(TensorBase):
     def is_floating_point(self) -> bool:
         return self.dtype in FLOATS
 
-    def half(self) -> Tensor:
-        return self.to(FLOAT16)
-
-    def float(self) -> Tensor:
-        return self.to(FLOAT32)
-
-    def double(self) -> Tensor:
-        return self.to(FLOAT64)
-
-    def int(self) -> Tensor:
-        return self.to(INT32)
-
-    def long(self) -> Tensor:
-        return self.to(INT64)
-
-    def bool(self) -> Tensor:
-        return self.to(BOOL)
+    half = _converting(FLOAT16)
+    float = _converting(FLOAT32)
+    double = _converting(FLOAT64)
+    int = _converting(INT32)
+    long = _converting(INT64)
+    bool = _converting(BOOL)

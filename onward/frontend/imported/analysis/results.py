@@ -1,6 +1,8 @@
 """A model file together with the results of analysing it. Editing the graph makes a new `Analysis`."""
 
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -57,7 +59,7 @@ class Analysis:
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Analysis":
         """Shares the graph, which is too deep for Python to copy, and copies the weights."""
-        return Analysis(self.original, [weight.copied(memo) for weight in self.weights])
+        return Analysis(self.original, [replace(w, holder=deepcopy(w.holder, memo)) for w in self.weights])
 
     def host_inputs(self, given: Mapping[int | str, Any]) -> dict[str, Array]:
         """The arrays for `feeds`, from what a caller passed by position or by name."""

@@ -1,10 +1,7 @@
 """The floating-point tensors of a file, each with its role and the state that holds its current value."""
 
-from __future__ import annotations
-
-import copy
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -75,9 +72,6 @@ class Weight:
         # A float64 weight that training has not changed keeps its full precision.
         untouched = stored.itemsize > trained.itemsize and np.array_equal(trained, converted(stored, FLOAT32))
         return stored if untouched else converted(trained, stored.dtype, self.name)
-
-    def copied(self, memo: dict[int, object]) -> Weight:
-        return replace(self, holder=copy.deepcopy(self.holder, memo))
 
     def hold(self) -> None:
         """Gives it state of the kind that its role calls for, which views its current elements."""
