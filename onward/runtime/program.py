@@ -80,6 +80,25 @@ class Program:
         """An output of the last run, or a way to wait for it if the device may still be at work."""
         return self.variables[name].read()
 
+    def runner(
+        self, feeds: Sequence[str], output: str
+    ) -> Callable[[Sequence[Array]], Array | Callable[[], Array]]:
+        """`run` and `result` in one, for a hot loop. On the CPU it returns the output's own memory."""
+
+        def on_device(arrays: Sequence[Array]) -> Array | Callable[[], Array]:
+            self.run(dict(zip(feeds, arrays, strict=True)))
+            return self.result(output)
+
+        def on_host(arrays: Sequence[Array]) -> Array:
+            for position, memory in memories:
+                memory[...] = arrays[position]
+            self.run({})
+            return result
+
+        memories = [(i, self.variables[name].host) for i, name in enumerate(feeds) if name in self.variables]
+        result = self.variables[output].host
+        return on_host if self._device == CPU else on_device
+
     def _plan(self, stages: Sequence[Stage]) -> Iterator[Call]:
         under_way: dict[Transfer, set[str]] = {}
         for stage in stages:

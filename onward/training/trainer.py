@@ -108,7 +108,7 @@ class Trainer:
 
     def step(self, x: Any, y: Any = None) -> float:
         """Trains on one batch and returns its mean loss. `x` is an array, a tuple or a dict by input name."""
-        return loss_of(self._stepper.train(x, y, accuracy=False))
+        return self._stepper.step(x, y, loss_of, accuracy=False)
 
     def flush(self) -> None:
         """Applies the gradients that have accumulated since the last update, if any.

@@ -6,7 +6,6 @@ import onward
 from onward import nn, optim
 from onward.data import Samples, batches
 from onward.training.evaluation import inference_batch_size
-from onward.training.step.fast_path import FastPath
 from tests.training.small import assert_same_weights, make_trainer, rows
 
 
@@ -49,10 +48,11 @@ def test_every_form_of_data_trains_like_steps_with_the_short_batch(form):
 
 @pytest.mark.parametrize("out", [None, "run"])
 def test_fit_on_samples_takes_the_fast_path_after_the_first_batch(tmp_path, monkeypatch, out):
-    found, arrays = [], FastPath.arrays
-    monkeypatch.setattr(FastPath, "arrays", lambda *args: found.append(arrays(*args)) or found[-1])
-    make_trainer().fit(Samples(*rows()), 2, 10, val=rows(20), out=out and tmp_path / out, verbose=False)
-    assert sum(feeds is not None for feeds in found) == 2 * 5 - 1
+    trainer, slow = make_trainer(), []
+    usual = trainer._stepper._train
+    monkeypatch.setattr(trainer._stepper, "_train", lambda *a, **k: slow.append(a) or usual(*a, **k))
+    trainer.fit(Samples(*rows()), 2, 10, val=rows(20), out=out and tmp_path / out, verbose=False)
+    assert (trainer._stepper.updates, len(slow)) == (2 * 5, 1)
 
 
 def test_accumulation_equals_the_larger_batch_where_it_does_not_divide_the_data():

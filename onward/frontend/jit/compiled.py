@@ -46,7 +46,7 @@ class Compiled:
         self._feeds = list(trace.feeds)
         # Without its graph, which would hold on to every literal.
         self._output = map_tensors(lambda *_: _STAND_IN, output)
-        self._checks = [(self._feeds.index(name), check) for name, check in trace.checks]
+        self.checks = [(self._feeds.index(name), check) for name, check in trace.checks]
         self._first = next(iter(values), "")
 
     def __call__(self, arrays: Sequence[Array]) -> Any:
@@ -64,7 +64,7 @@ class Compiled:
 
     def checked(self, arrays: Sequence[Array]) -> dict[str, Array]:
         """The feeds by name. Raises a DataError if one does not fit."""
-        for position, check in self._checks:
+        for position, check in self.checks:
             check(arrays[position])
         return dict(zip(self._feeds, arrays, strict=True))
 
@@ -72,6 +72,10 @@ class Compiled:
         """Runs on checked feeds. Gives the only output, or on a GPU a way to wait for it."""
         self.program.run(feeds)
         return self.program.result(self._first)
+
+    def runner(self) -> Callable[[Sequence[Array]], Array | Callable[[], Array]]:
+        """`start` with the least work for each call. The next run overwrites an array that it returns."""
+        return self.program.runner(self._feeds, self._first)
 
 
 def prepared(

@@ -16,8 +16,12 @@ def score_of(result: Array | Callable[[], Array]) -> Score:
     return LateScore(lambda: score_of(result())) if callable(result) else Score(*result[:FIELDS].tolist())
 
 
-def loss_of(score: Score) -> float:
-    return cast(float, LateLoss(score)) if isinstance(score, LateScore) else score.loss
+def loss_of(result: Array | Callable[[], Array]) -> float:
+    """The mean loss alone, without the cost of a `Score`."""
+    if callable(result):
+        return cast(float, LateLoss(score_of(result)))
+    sums: list[float] = result.tolist()
+    return sums[0] / sums[1] if sums[1] else 0.0
 
 
 class LateScore(Score):

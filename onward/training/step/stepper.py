@@ -1,20 +1,23 @@
 """Takes training steps: the one path behind `Trainer.step`, `fit` and the commands."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from onward.frontend.jit import Jit
 from onward.frontend.optim.optimizer import rate_after
 from onward.frontend.state import Parameter
 from onward.frontend.tensor import Tensor
 from onward.frontend.trace import INFERENCE, Trace
+from onward.ir import Array
 from onward.runtime import exclusive, exclusively
 from onward.training.exchange.single import Exchange, Work
 from onward.training.score import Score
 from onward.training.step.batch import HostBatch
-from onward.training.step.fast_path import FastPath
+from onward.training.step.fast_path import FastPath, fast_path
 from onward.training.step.lazy_result import score_of
 from onward.training.step.tracer import StepTracer, Sums, packed
+
+_Result = TypeVar("_Result")
 
 
 class Stepper:
@@ -32,15 +35,19 @@ class Stepper:
         # By whether the step also counts correct answers.
         self._fast_paths: list[FastPath | None] = [None, None]
 
-    def train(self, x: Any, y: Any, *, accuracy: bool = True) -> Score:
+    def train(self, x: Any, y: Any) -> Score:
         """One batch, and the update if it is due. The score is that of all ranks."""
+        return self.step(x, y, score_of, accuracy=True)
+
+    def step(self, x: Any, y: Any, read: Callable[[Any], _Result], *, accuracy: bool) -> _Result:
+        """`read` gets the packed score, before the next step can overwrite it."""
         with exclusive():
             self.set_rate()
-            if (fast := self._fast_paths[accuracy]) and (arrays := fast.arrays(x, y)):
-                result = fast.step.start(fast.step.checked(arrays))
-                self.updates += 1
-                return score_of(result)
-            return self._train(x, y, accuracy=accuracy)
+            fast = self._fast_paths[accuracy]
+            if fast is None or (result := fast(x, y)) is None:
+                return read(self._train(x, y, accuracy=accuracy))
+            self.updates += 1
+            return read(result)
 
     @exclusively
     def score(self, x: Any, y: Any, read: Callable[[Any], Score] = score_of) -> Score:
@@ -67,15 +74,15 @@ class Stepper:
             self.state.learning_rate.variable.write(rate)
             self._rate = rate
 
-    def _train(self, x: Any, y: Any, *, accuracy: bool) -> Score:
+    def _train(self, x: Any, y: Any, *, accuracy: bool) -> Array | Callable[[], Array]:
         batch, whole = HostBatch.of(self.model, x, y), self.accumulate == 1 and self.exchange.fuses_update
         work = _work(StepTracer.whole if whole else StepTracer.accumulate, accuracy=accuracy)
         outcome = self.exchange.train(work, batch, self._pending_rows, self._rate or 0)
         self.pending_batches += 1
         if whole:
             if outcome.repeatable:
-                self._fast_paths[accuracy] = FastPath.after(
-                    self.model, x, batch, outcome.repeatable, self.jit.cache.watcher()
+                self._fast_paths[accuracy] = fast_path(
+                    self.model, (x, y), batch, outcome.repeatable, self.jit.cache.watcher()
                 )
             self._count_update()
         else:
@@ -83,7 +90,7 @@ class Stepper:
             self._summed |= {p for p, total in self.state.gradient_sums.items() if total in outcome.written}
             if self.pending_batches == self.accumulate:
                 self._apply_accumulated()
-        return score_of(outcome.result)
+        return outcome.result
 
     def _apply_accumulated(self) -> None:
         def update(tracer: StepTracer, trace: Trace, _: HostBatch) -> None:

@@ -38,7 +38,7 @@ def sessions_of(workload, precision, model=None, **settings):
     with stand_in_gpu() as gpu:
         model = model or workload.onward_model()
         trainer = onward.Trainer(model, "cross_entropy", optimizer, device="cuda", precision=precision)
-        trainer._stepper.train(*next(workload.batches()), accuracy=True)
+        trainer._stepper.train(*next(workload.batches()))
     return gpu.sessions
 
 

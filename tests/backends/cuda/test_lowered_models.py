@@ -64,7 +64,7 @@ def test_every_op_of_a_mixed_step_has_a_cuda_kernel(name, precision, monkeypatch
         optimizer = optim.AdamW(clip_norm=1) if name == "cnn" else optim.SGD()
         trainer = onward.Trainer(model, "cross_entropy", optimizer, device="cuda", precision=precision)
         with pytest.raises(OpenedError) as opened:
-            trainer._stepper.train(x, y, accuracy=True)
+            trainer._stepper.train(x, y)
     assert without_kernel(opened.value.args[0]) == set()
 
 

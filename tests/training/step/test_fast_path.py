@@ -28,7 +28,22 @@ def test_the_short_way_gives_the_same_losses_and_still_checks_labels():
     (usual, other), (short, trainer) = losses_of(lambda x: x.astype(np.float64)), losses_of(lambda x: x)
     assert (short, trainer._stepper.updates, other._stepper._fast_paths[False]) == (usual, 15, None)
     x, y = np.zeros((5, 3), np.float32), np.full(5, 2)
-    assert trainer._stepper._fast_paths[False].arrays(x, y)
+    assert trainer._stepper._fast_paths[False](x, y * 0) is not None
     with pytest.raises(DataError, match="label 2"):
         trainer.step(x, y)
     assert trainer.step(x, np.full(5, -100)) == 0
+
+
+class Difference(nn.Module):
+    def __init__(self):
+        self.weight = nn.Parameter(np.ones(1))
+
+    def forward(self, a, b):
+        return (a - b) * self.weight
+
+
+def test_inputs_keep_their_names_whatever_their_order():
+    trainer = onward.Trainer(Difference(), lambda output, _: output, optim.SGD(0.0))
+    one, three = np.ones((2, 1), np.float32), np.full((2, 1), 3, np.float32)
+    batches = [{"a": one, "b": three}, {"b": one, "a": three}, (one, three), (one, one), (three, one)]
+    assert [trainer.step(x) for x in batches for _ in range(2)] == [-2, -2, 2, 2, -2, -2, 0, 0, 2, 2]

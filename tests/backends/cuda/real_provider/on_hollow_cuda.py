@@ -58,7 +58,7 @@ def train(workload, precision="fp32"):
     )
     batch = next(workload.batches())
     for _ in range(2):
-        trainer._stepper.train(*batch, accuracy=True)
+        trainer._stepper.train(*batch)
     trainer._stepper.score(*batch)
 
 
