@@ -1,6 +1,6 @@
 """Traces a file's graph node by node, with the current weights and in the trace's mode."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from functools import partial
 
 import onnx
@@ -15,17 +15,20 @@ from onward.frontend.imported.analysis.weights import Weight, array_in
 from onward.frontend.imported.files.validation import MAX_ELEMENTS
 from onward.frontend.imported.surgery.lora import LowRank, factored
 from onward.frontend.nn.layers.dropout import dropout
+from onward.frontend.nn.layers.embedding import look_up
 from onward.frontend.nn.layers.normalization import batch_norm
 from onward.frontend.state import Buffer, State
 from onward.frontend.tensor import Tensor
-from onward.frontend.trace import current_trace
+from onward.frontend.trace import Trace, current_trace
 from onward.ir import TensorType, Value, constant, full, scalar_of
 from onward.ir.bodies import inside_body
-from onward.ir.ops.gradients import scale_gradient, stop_gradient
+from onward.ir.ops.gradients import stop_gradient
 from onward.ir.reading import Reader, SourceNode
 from onward.ir.reading.effects import Cell, Effects
-from onward.ir.reading.reader import Importer
+from onward.ir.reading.reader import Imported, Importer
 from onward.ir.types import BOOL
+
+Types = Mapping[onnx_ir.Value, TensorType]
 
 
 class Replay:
@@ -38,7 +41,7 @@ class Replay:
     ) -> None:
         """`frozen_dropouts` holds the labels of nodes."""
         self._file, self._frozen_dropouts, self._rebatch = file, frozen_dropouts, rebatch
-        self._trace = current_trace()
+        self.trace = current_trace()
         self._states: dict[Value, State] = {}
         self._adapted: dict[Value, LowRank] = {}
         self._attributes: dict[onnx_ir.Node, dict[str, Value]] = {}
@@ -60,7 +63,8 @@ class Replay:
         )
 
     def run(self) -> list[Value]:
-        return self.reader.read(self._file.graph)
+        with self.trace.active():
+            return self.reader.read(self._file.graph)
 
     def _add(self, weight: Weight) -> None:
         holder, precision = weight.holder, self._file.precision
@@ -68,7 +72,7 @@ class Replay:
         value = value.astype(precision.dtype(weight.dtype))
         if isinstance(holder, State):
             self._states[value] = holder
-        elif isinstance(holder, LowRank) and not self._trace.exporting:
+        elif isinstance(holder, LowRank) and not self.trace.exporting:
             self._adapted[value] = holder
         self.values.update(dict.fromkeys(weight.values, value))
         for node, name in weight.attributes:
@@ -76,7 +80,7 @@ class Replay:
 
     def _effects(self, node: onnx_ir.Node) -> Effects:
         """The state that BatchNorm and Dropout change when they train inside an If, a Loop or a Scan."""
-        trace, cells = self._trace, []
+        trace, cells = self.trace, []
         ops = {inner.op_type for inner in inner_nodes(node)} if trace.training else ()
         if "Dropout" in ops:
             cells.append(Cell(lambda: trace.draws_in_bodies, partial(setattr, trace, "draws_in_bodies")))
@@ -89,7 +93,7 @@ class Replay:
                 cells.append(Cell(partial(trace.read, statistic), partial(trace.write, statistic)))
         return Effects(cells)
 
-    def _override(self, source: SourceNode) -> Value | Sequence[Value] | None:
+    def _override(self, source: SourceNode) -> Imported:
         """The outputs of a node that needs special handling. None leaves it to the reader."""
         for value in source.inputs:
             if value is not None and value.size > MAX_ELEMENTS:
@@ -108,7 +112,7 @@ class Replay:
             case "Identity":
                 return _detached(source.operand(0)) if is_detach(source.node) else source.operand(0)
             case "Gather" if (padding := padding_index(source.node)) is not None:
-                return _embedding(source.operand(0), source.operand(1), padding)
+                return look_up(source.operand(0), source.operand(1), padding)
             case "DynamicQuantizeLinear":  # its scale would pass a gradient to the extreme elements only
                 source.inputs[0] = _detached(source.operand(0))
             case "Cast":
@@ -133,21 +137,14 @@ class Replay:
         x, scale, bias, *stored = (source.operand(position) for position in range(5))
         mean, variance = map(self._tensor, stored)
         tracked = all(isinstance(each, Buffer) and not each.frozen for each in (mean, variance))
-        if tracked and self._trace.training and self._trace.sync_batchnorm and inside_body():
+        if tracked and self.trace.training and self.trace.sync_batchnorm and inside_body():
             raise UnsupportedError(
                 "a BatchNorm inside If, Loop or Scan cannot be synchronised across ranks; freeze it, or go "
                 "without --sync-batchnorm"
             )
-        y = batch_norm(
-            Tensor(x if x.ndim > 1 else x.unsqueeze(1)),
-            Tensor(scale),
-            Tensor(bias),
-            mean,
-            variance,
-            training=tracked,
-            momentum=1 - source.attrs["momentum"],
-            eps=source.attrs["epsilon"],
-        )
+        inputs = Tensor(x if x.ndim > 1 else x.unsqueeze(1)), Tensor(scale), Tensor(bias), (mean, variance)
+        momentum, eps = 1 - source.attrs["momentum"], source.attrs["epsilon"]
+        y = batch_norm(*inputs, training=tracked, momentum=momentum, eps=eps)
         return [y.value.reshape(x.shape), mean.value, variance.value]
 
     def _tensor(self, value: Value) -> Tensor:
@@ -155,7 +152,7 @@ class Replay:
 
     def _dropout(self, source: SourceNode) -> list[Value]:
         x, given = source.operand(0), source.optional(1)
-        active = self._trace.training and label_of(source.node) not in self._frozen_dropouts
+        active = self.trace.training and label_of(source.node) not in self._frozen_dropouts
         ratio = 0 if not active else source.attrs.get("ratio", 0.5) if given is None else scalar_of(given)
         if ratio is None:
             raise UnsupportedError("the ratio of Dropout is not a constant; freeze the node")
@@ -168,19 +165,19 @@ class Replay:
     def _drop(self, source: SourceNode, drop: Drop) -> Value:
         """Stochastic depth through `dropout`, so that it follows the seed and works at any batch size."""
         x, shape = self.values[drop.x], self.values[drop.mask].shape
-        if not self._trace.training or label_of(source.node) in self._frozen_dropouts:
+        if not self.trace.training or label_of(source.node) in self._frozen_dropouts:
             return x
         if self._rebatch and len(shape) == x.ndim:
             shape = (x.shape[0], *shape[1:])
         return x * dropout(Tensor(full(TensorType(x.dtype, shape), 1)), 1 - drop.keep).value
 
 
+def on_placeholders(file: Analysis, types: Types, rebatch: Importer | None = None) -> Replay:
+    """A replay that is ready to run in an inference trace of its own."""
+    with Trace().active() as trace:
+        feeds = {value: trace.feed(str(value.name), type_) for value, type_ in types.items()}
+        return Replay(file, feeds, rebatch=rebatch)
+
+
 def _detached(x: Value) -> Value:
     return stop_gradient(x) if x.is_float and not x.static else x
-
-
-def _embedding(table: Value, ids: Value, padding: int) -> Value:
-    rows = table.take(ids)
-    if table.static:
-        return rows
-    return scale_gradient(rows, (~ids.equal(padding)).astype(table.dtype).unsqueeze(-1))

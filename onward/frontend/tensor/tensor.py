@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 from numpy.typing import DTypeLike
 
 from onward.errors import OnwardError, ShapeError
-from onward.frontend.tensor import formulas, indexing
+from onward.frontend.tensor import indexing
 from onward.frontend.tensor.base import (
     Dims,
     TensorBase,
@@ -21,6 +21,7 @@ from onward.frontend.tensor.base import (
 )
 from onward.frontend.tensor.promotion import as_dtype, as_type, comparable, floating, promoted, summable
 from onward.ir import DType, Value, emit, op
+from onward.ir.ops import formulas
 from onward.ir.ops.gradients import stop_gradient
 from onward.ir.ops.indexing import flipped
 from onward.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, INT64
@@ -51,6 +52,10 @@ def _keeping_dtype(formula: Callable[[Value], Value]) -> _Unary:
 
 def _rounding(kind: str) -> _Unary:
     return _keeping_dtype(lambda x: op[kind](x) if x.is_float else x)
+
+
+def _converting(dtype: DType) -> _Unary:
+    return lambda self: Tensor(self.value.astype(dtype))
 
 
 class Picked(NamedTuple):
@@ -159,12 +164,12 @@ class Tensor(TensorBase):
     clip = clamp
 
     def where(self, condition: Any, other: Any) -> Tensor:
-        return Tensor(formulas.select(condition, *promoted(self, other)))
+        return Tensor(indexing.select(condition, *promoted(self, other)))
 
     def masked_fill(self, mask: Any, value: Any) -> Tensor:
         if broadcast_shape(self.shape, as_value(mask).shape) != self.shape:
             raise ShapeError(f"The mask is {as_value(mask).type}, which is larger than {self!r}.")
-        return Tensor(formulas.select(mask, as_type(value, self.dtype), self.value))
+        return Tensor(indexing.select(mask, as_type(value, self.dtype), self.value))
 
     # Indexing
 
@@ -463,20 +468,9 @@ class Tensor(TensorBase):
     def is_floating_point(self) -> bool:
         return self.dtype in FLOATS
 
-    def half(self) -> Tensor:
-        return self.to(FLOAT16)
-
-    def float(self) -> Tensor:
-        return self.to(FLOAT32)
-
-    def double(self) -> Tensor:
-        return self.to(FLOAT64)
-
-    def int(self) -> Tensor:
-        return self.to(INT32)
-
-    def long(self) -> Tensor:
-        return self.to(INT64)
-
-    def bool(self) -> Tensor:
-        return self.to(BOOL)
+    half = _converting(FLOAT16)
+    float = _converting(FLOAT32)
+    double = _converting(FLOAT64)
+    int = _converting(INT32)
+    long = _converting(INT64)
+    bool = _converting(BOOL)

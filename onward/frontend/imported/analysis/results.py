@@ -1,13 +1,16 @@
 """A model file together with the results of analysing it. Editing the graph makes a new `Analysis`."""
 
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import onnx_ir
 
 from onward.frontend.imported.analysis.randomness import Drop, find_drops, randomness_warning
-from onward.frontend.imported.analysis.structure import data_inputs, downstream, inlined, live_nodes
+from onward.frontend.imported.analysis.structure import data_inputs, downstream, inlined
+from onward.frontend.imported.analysis.uses import Uses
 from onward.frontend.imported.analysis.weights import Weight, array_in, find_weights, stored_values
 from onward.frontend.imported.files.metadata import stored_class_names
 from onward.frontend.imported.files.tensors import is_large
@@ -27,7 +30,9 @@ class Analysis:
         self.original = original
         self.model = inlined(original)
         self.graph = self.model.graph
-        self.weights = find_weights(self.model, {id(weight.payload): weight for weight in earlier})
+        self.uses = Uses(self.graph)
+        self.nodes, self.data = self.uses.nodes, self.uses.data
+        self.weights = find_weights(self.model, self.uses, {id(weight.payload): weight for weight in earlier})
         self.inputs = [port_of(value) for value in data_inputs(self.graph)]
         self.outputs = [port_of(value) for value in self.graph.outputs]
         self.several_outputs = outputs_type([port.name for port in self.outputs])
@@ -54,7 +59,7 @@ class Analysis:
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Analysis":
         """Shares the graph, which is too deep for Python to copy, and copies the weights."""
-        return Analysis(self.original, [weight.copied(memo) for weight in self.weights])
+        return Analysis(self.original, [replace(w, holder=deepcopy(w.holder, memo)) for w in self.weights])
 
     def host_inputs(self, given: Mapping[int | str, Any]) -> dict[str, Array]:
         """The arrays for `feeds`, from what a caller passed by position or by name."""
@@ -95,15 +100,6 @@ class Analysis:
                 buffers[value] = Buffer.viewing(viewed, dtype)
                 buffers[value].frozen = True
         return buffers
-
-    @cached_property
-    def nodes(self) -> list[onnx_ir.Node]:
-        return live_nodes(self.graph)
-
-    @cached_property
-    def data(self) -> set[onnx_ir.Value]:
-        """The values whose elements depend on the inputs."""
-        return downstream(self.nodes, data_inputs(self.graph))
 
     @cached_property
     def drops(self) -> dict[onnx_ir.Node, Drop]:

@@ -1,23 +1,22 @@
 """The floating-point tensors of a file, each with its role and the state that holds its current value."""
 
-from __future__ import annotations
-
-import copy
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 import onnx_ir
 
 from onward.frontend.imported.analysis.roles import Judge, Verdict
-from onward.frontend.imported.analysis.structure import label_of, op_of
+from onward.frontend.imported.analysis.structure import label_of
+from onward.frontend.imported.analysis.uses import Uses
 from onward.frontend.imported.files.tensors import Payload
 from onward.frontend.imported.precision import converted
 from onward.frontend.nn.module import Saved
 from onward.frontend.state import Buffer, Parameter, State
 from onward.frontend.trace import unused_name
 from onward.ir import Array, DType, Value
+from onward.ir.reading.reader import op_of
 from onward.ir.types import FLOAT32, FLOAT64, FLOATS
 
 _LEARNED = Verdict("parameter", "attribute of a linear model")
@@ -74,9 +73,6 @@ class Weight:
         untouched = stored.itemsize > trained.itemsize and np.array_equal(trained, converted(stored, FLOAT32))
         return stored if untouched else converted(trained, stored.dtype, self.name)
 
-    def copied(self, memo: dict[int, object]) -> Weight:
-        return replace(self, holder=copy.deepcopy(self.holder, memo))
-
     def hold(self) -> None:
         """Gives it state of the kind that its role calls for, which views its current elements."""
         kind: type[State] = Parameter if self.verdict.role == "parameter" else Buffer
@@ -102,9 +98,9 @@ def array_in(payload: Payload) -> Array:
     return np.asarray(payload.numpy()) if hasattr(payload, "numpy") else np.array(payload, FLOAT32)
 
 
-def find_weights(model: onnx_ir.Model, earlier: Mapping[int, Weight]) -> list[Weight]:
+def find_weights(model: onnx_ir.Model, uses: Uses, earlier: Mapping[int, Weight]) -> list[Weight]:
     """`model` has no functions. A payload that is in `earlier`, by its id, keeps its name and its holder."""
-    weights = _collect(Judge(model), model.graph)
+    weights = _collect(Judge(model, uses), model.graph)
     names = {earlier[key].name for key in weights.keys() & earlier.keys()}
     for key, weight in weights.items():
         if old := earlier.get(key):
