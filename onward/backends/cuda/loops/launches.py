@@ -21,7 +21,7 @@ def render_kernel(kernel: LoopKernel) -> GpuKernel:
     in_place = frozenset(
         (i, j)
         for i, j in kernel.in_place
-        if sum(kernel.inputs[i] in nest.reads for nest in kernel.nests) == 1
+        if all(kernel.outputs[j] in nest.steps for nest in kernel.nests if kernel.inputs[i] in nest.reads)
     )
     stored, overwriting = set(kernel.outputs), {kernel.outputs[j] for _, j in in_place}
     alike: dict[object, list[NestWriter]] = defaultdict(list)

@@ -170,6 +170,13 @@ def test_state_that_is_read_out_of_order_is_not_overwritten_early(moved):
     assert_agrees(graph_for(lambda w: {"next.w": w + moved(w), "y": w.mT * 2}, arrays), arrays)
 
 
+def test_a_nest_does_not_overwrite_what_another_of_its_launch_reads():
+    arrays = {"x": normal(3), "w": normal(3, seed=1)}
+    graph = graph_for(lambda x, w: {"next.w": x * 2, "y": w.slice(0, 0, 2) + 1}, arrays)
+    (kernel,) = kernels(assert_agrees(graph, arrays))
+    assert not kernel.in_place
+
+
 def test_a_dropout_mask_equals_the_portable_one_in_every_bit():
     def mask(seed, update, first_row):
         key = SimpleNamespace(seed=seed, update=update, first_row=first_row, site=3, rows=4)
