@@ -43,11 +43,13 @@ FOLLOWING_OPS = (
     | _BATCH_NORMS
     | _ops("MaxPool Pad Tile onward.MaxPoolGradient onward.StopGradient onward.ScaleGradient")
 )
+# Generated kernels take the sums of these in float32, whatever they read and write.
+_FOLLOWING_IN_LOOPS = FOLLOWING_OPS | _ops("AveragePool onward.AveragePoolGradient BatchNormalization")
 
 
 def mix_precision(graph: Graph, low: DType, bfloat16_kernels: Container[str]) -> Graph:
     """Expects a float32 forward and backward pass that is not yet lowered. Its interface does not change."""
-    mixed = _Mixer(low, bfloat16_kernels).mix(graph)
+    mixed = _Mixer(low, FOLLOWING_OPS, bfloat16_kernels).mix(graph)
     return mixed.map_bodies(lambda body: mix_precision(body, low, bfloat16_kernels))
 
 
@@ -66,7 +68,7 @@ def mix_for_loops(graph: Graph, low: DType) -> Graph:
         y, *others = replay(node, inputs)
         return [y.astype(low).astype(FLOAT32), *others]
 
-    mixed = _Mixer(low, FOLLOWING_OPS).mix(graph.rewrite(round_stream))
+    mixed = _Mixer(low, _FOLLOWING_IN_LOOPS, _FOLLOWING_IN_LOOPS).mix(graph.rewrite(round_stream))
     return mixed.map_bodies(partial(mix_for_loops, low=low))
 
 
@@ -117,8 +119,8 @@ def _rounded(x: Value, low: DType) -> Value:
 class _Mixer:
     """Casts every result back to float32. The next op looks through that cast, which is then dead code."""
 
-    def __init__(self, low: DType, bfloat16_kernels: Container[str]) -> None:
-        self.low, self.bfloat16_kernels = low, bfloat16_kernels
+    def __init__(self, low: DType, following: Container[str], bfloat16_kernels: Container[str]) -> None:
+        self.low, self.following, self.bfloat16_kernels = low, following, bfloat16_kernels
         # A BatchNorm without a ReLU keeps its result in float32 if a reader would cast it back anyway.
         self.unrounded: set[Node] = set()
         self.results: dict[Node, Value] = {}
@@ -140,9 +142,9 @@ class _Mixer:
             return [_narrowest(operands[0]).astype(node.outputs[0].dtype)]
         if node.op in LOW_PRECISION_OPS:
             return _computed_in(self.low, [FLOAT32], node, inputs)
-        if node.op not in FOLLOWING_OPS or not any(map(self._is_low, operands)):
+        if node.op not in self.following or not any(map(self._is_low, operands)):
             return None
-        if node.op in _BATCH_NORMS:
+        if node.op in _BATCH_NORMS or node.op == "BatchNormalization":
             return self._batch_norm(node, [_narrowest(x) for x in inputs if x is not None])
         return _computed_in(self.low, [FLOAT32], node, inputs) if self._follows(node, operands) else None
 
@@ -180,7 +182,7 @@ class _Mixer:
         if node.op == BATCH_NORM_GRADIENT:
             types[-1] = operands[0].type  # the residual's gradient is the incoming one, masked
         outputs = emit(node.op, operands, node.attrs, types=types)
-        if node not in self.unrounded and not node.attrs.get("relu"):
+        if node.op in _BATCH_NORMS and node not in self.unrounded and not node.attrs.get("relu"):
             self.results[node] = outputs[0]
         return [y.astype(FLOAT32) for y in outputs]
 

@@ -9,6 +9,7 @@ from onnx.reference.op_run import OpRun
 from onward import ir, passes
 from onward.backends import PORTABLE
 from onward.backends.cuda import Cuda
+from onward.backends.cuda.fused import FusedCuda
 from onward.ir import op
 from onward.ir.ops.normalization import BATCH_NORM, BATCH_NORM_GRADIENT, training_batch_norm
 from onward.ir.ort import run_once
@@ -16,7 +17,7 @@ from onward.ir.schema import IR_VERSION, OPSET
 from onward.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from onward.passes import precision
 
-CPU, CUDA = PORTABLE, Cuda()
+CPU, CUDA, FUSED = PORTABLE, Cuda(), FusedCuda()
 LOW = pytest.mark.parametrize("low", [BFLOAT16, FLOAT16], ids=str)
 PRODUCTS = ("Conv", "Gemm", "MatMul", "com.microsoft.FusedMatMul")
 
@@ -43,6 +44,17 @@ def gated_block(x, first, second, scale):
     return op.Conv(x * op.Clip(x + 3, 0, 6) / 6, second).mean([2, 3]) @ second.mean([2, 3])
 
 
+def frozen_block(x, first, second, scale, mean):
+    h = op.BatchNormalization(op.Conv(x, first), scale, scale, mean, mean * mean + 1)
+    return op.Conv(op.AveragePool(h + op.Conv(h, second), kernel_shape=[2, 2]), second)
+
+
+def normalised_block(x, first, second, scale):
+    for weight in (first, second):
+        x = x + op.Tanh(op.LayerNormalization(x, scale) @ weight)
+    return op.LayerNormalization(x, scale)
+
+
 def selecting_block(x, weight, scale, floor):
     """These gradients compare results with operands, so both must be rounded alike."""
     h = op.Conv(x, weight)
@@ -53,6 +65,8 @@ def selecting_block(x, weight, scale, floor):
 
 
 MODELS = {
+    frozen_block: [(2, 2, 6, 6), (4, 2, 3, 3), (4, 4, 1, 1), (4,), (4,)],
+    normalised_block: [(2, 5, 8), (8, 8), (8, 8), (8,)],
     selecting_block: [(4, 2, 4, 4), (4, 2, 3, 3), (4,), (4,)],
     gated_block: [(4, 2, 4, 4), (4, 2, 3, 3), (4, 4, 1, 1), (4,)],
     residual_block: [(4, 2, 6, 6), (4, 2, 3, 3), (4, 4, 3, 3), (4, 4, 1, 1), (4,), (4,), (4, 3)],
@@ -93,13 +107,18 @@ def run(graph, target, feeds):
     """The CPU provider would skip some roundings between float16 ops."""
     if target == CPU:
         return run_once(ir.to_proto(CPU.finish(graph)), feeds)
+    if target == FUSED:
+        pytest.importorskip("triton")
+        from tests.backends.fused import interpreter
+
+        return list(interpreter.run(FUSED.finish(graph), feeds).values())
     standard = Cuda(contrib_ops=False).finish(graph)
     return ReferenceEvaluator(ir.to_proto(standard), new_ops=[MaxPool]).run(None, feeds)
 
 
 @LOW
 @EACH_MODEL
-@pytest.mark.parametrize("target", [CPU, CUDA], ids=["cpu", "cuda"])
+@pytest.mark.parametrize("target", [CPU, CUDA, FUSED], ids=["cpu", "cuda", "fused"])
 def test_results_are_float32_and_near_those_of_float32(model, low, target):
     graph, feeds = step_of(model)
     exact, mixed = run(graph, CPU, feeds), run(target.mix_precision(graph, low), target, feeds)
@@ -116,7 +135,7 @@ def test_cuda_steps_keep_to_its_kernels_and_have_no_back_to_back_casts(model, lo
     assert not [node for node in graph.nodes if node.op == "Cast" and node.operands[0].made_by("Cast")]
     in_low = {node.op for node in graph.nodes if any(x.dtype == low for x in node.operands)}
     assert in_low & set(PRODUCTS)
-    assert "Relu" in in_low or model in (gated_block, selecting_block)
+    assert "Relu" in in_low or model not in (residual_block, attention_block)
     assert not in_low & {"LayerNormalization", "LogSoftmax", "ReduceMean", "Softmax"}
     if low == BFLOAT16:
         assert not in_low & {"Clip", "Conv", "Equal", "Greater", "Less", "Log", "ReduceMax"}
@@ -138,6 +157,14 @@ def test_fused_batch_norm_has_low_activations_and_float32_statistics(low):
     assert [x.dtype for x in (*fused.operands, *fused.outputs)] == [low, FLOAT32, FLOAT32] * 2
     gradient = next(node for node in graph.nodes if node.op == BATCH_NORM_GRADIENT)
     assert [y.dtype for y in gradient.outputs[:3]] == [low, FLOAT32, FLOAT32]
+
+
+@LOW
+def test_with_fused_loops_pooling_and_a_frozen_batch_norm_are_low_too(low):
+    nodes = {node.op: node for node in FUSED.mix_precision(step_of(frozen_block)[0], low).nodes}
+    assert [x.dtype for x in nodes["BatchNormalization"].operands] == [low, *[FLOAT32] * 4]
+    ops = "BatchNormalization", "AveragePool", "onward.AveragePoolGradient"
+    assert {nodes[name].outputs[0].dtype for name in ops} == {low}
 
 
 @pytest.mark.parametrize(
