@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from onward.ir import DType, Graph, Node, TensorType, Value, array_of, emit, replay
+from onward.ir.ops.flash_attention import ATTENTION, ATTENTION_GRADIENT
 from onward.ir.ops.kernel import KERNEL
 from onward.ir.ops.normalization import BATCH_NORM, BATCH_NORM_GRADIENT, LAYER_NORM, LAYER_NORM_GRADIENT
 from onward.ir.ops.recurrent import BACKWARD, FORWARD
@@ -24,6 +25,8 @@ def _ops(names: str) -> frozenset[str]:
 
 _CONVOLUTIONS = _ops("Conv ConvTranspose onward.ConvInputGradient onward.ConvWeightGradient")
 _BATCH_NORMS = frozenset({BATCH_NORM, BATCH_NORM_GRADIENT})
+# The inputs and the number of outputs that are low. The mask and the statistics need float32's range.
+_ATTENTION_MATRICES = {ATTENTION: ((0, 1, 2), 1), ATTENTION_GRADIENT: ((0, 1, 3, 4, 5), 3)}
 MOVES = RESHAPES | _ops("Concat Expand Gather GatherElements Identity Slice Split Transpose")
 _NORMAL_RANGE = {FLOAT16: (2.0**-14, 65504.0), BFLOAT16: (2.0**-126, 2.0**127)}
 
@@ -77,7 +80,11 @@ def _residual_stream(graph: Graph) -> set[Value]:
     rounded: set[Value] = set()
     for node in graph.nodes:
         passes_on = node.op in ELEMENTWISE or node.op in MOVES
-        if node.op in LOW_PRECISION_OPS or (passes_on and not rounded.isdisjoint(node.operands)):
+        if (
+            node.op in LOW_PRECISION_OPS
+            or node.op == ATTENTION
+            or (passes_on and not rounded.isdisjoint(node.operands))
+        ):
             rounded.update(node.outputs)
     read = {_unreshaped(node.operands[0]) for node in graph.nodes if node.op == LAYER_NORM}
     return {x for x in read & rounded if x.made_by("Add") and x.dtype == FLOAT32}
@@ -140,6 +147,8 @@ class _Mixer:
             return None
         if node.op == "Cast":
             return [_narrowest(operands[0]).astype(node.outputs[0].dtype)]
+        if node.op in _ATTENTION_MATRICES and node.outputs[0].dtype == FLOAT32:
+            return self._attention(node, inputs)
         if node.op in LOW_PRECISION_OPS:
             return _computed_in(self.low, [FLOAT32], node, inputs)
         if node.op not in self.following or not any(map(self._is_low, operands)):
@@ -172,6 +181,17 @@ class _Mixer:
         x = _unreshaped(x)
         is_bias = x.node is None and x.ndim == 1 and 1 < x.size < node.outputs[0].size
         return _narrowest(x).dtype == BOOL or (rounds and is_bias)
+
+    def _attention(self, node: Node, inputs: list[Value | None]) -> Sequence[Value]:
+        read, written = _ATTENTION_MATRICES[node.op]
+        operands = [
+            _narrowest(x).astype(self.low) if x is not None and i in read else x for i, x in enumerate(inputs)
+        ]
+        types = [
+            TensorType(self.low if i < written else y.dtype, y.shape) for i, y in enumerate(node.outputs)
+        ]
+        outputs = emit(node.op, operands, node.attrs, types=types)
+        return [result.astype(y.dtype) for result, y in zip(outputs, node.outputs, strict=True)]
 
     def _batch_norm(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         """Takes activations in whatever dtype they have. Its vectors and inner sums are always float32."""

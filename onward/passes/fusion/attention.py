@@ -4,10 +4,12 @@ import math
 from collections.abc import Container
 from dataclasses import dataclass
 
-from onward.ir import DType, Graph, Node, Shape, Value, constant, op, scalar_of
-from onward.ir.ops.flash_attention import attention
+from onward.ir import DType, Graph, Node, Shape, Value, array_of, constant, op, scalar_of
+from onward.ir.ops.flash_attention import Dropout, attention
+from onward.ir.types import INT32
 from onward.passes.fusion.gemm import is_moderate
-from onward.passes.patterns import AnyOf, Op, Scalar
+from onward.passes.layout import split_transpose
+from onward.passes.patterns import AnyOf, Capture, Match, Op, Scalar
 
 _SCALED = Op(("Mul", "Div"), "x", Scalar("factor", is_moderate))
 # The attention weights. Exporters set the NaN rows of fully masked queries to zero with a Where.
@@ -21,6 +23,24 @@ _WEIGHTS = AnyOf(
         single_use=True,
     ),
 )
+# Dropout, with the mask that random_mask.py builds.
+_KEPT = Op(
+    "Greater",
+    Op(
+        "Mul",
+        Capture("coarse", lambda x: x.dtype == INT32 and x.shape[-1:] == (1,)),
+        Capture("fine", lambda x: x.ndim == 1),
+    ),
+    Scalar("threshold"),
+)
+_DROPOUT = Op(
+    "Mul",
+    Capture("weights"),
+    Op("Mul", Op("Cast", AnyOf(_KEPT, Op("Reshape", _KEPT, "_"))), Scalar("keep_scale"), name="scales"),
+    single_use=True,
+)
+# A key whose mask is this far below another's gets no weight with any realistic score.
+MASKED_OUT = 1e8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,16 +53,18 @@ class AttentionLimits:
     max_keys: int
     max_head_size: int
     max_elements: int  # of the mask, the result and each operand
+    plain_only: bool  # whether it lacks dropout, shared keys and masks that fill with a finite number
 
 
 @dataclass(frozen=True)
 class _Attention:
     matmul: Node  # of the queries and the keys
-    batch: Shape  # the axes against which the mask broadcasts
+    shape: Shape  # of the scores, against which the mask broadcasts
     scale: float
     masking: Node | None  # an Add or a Where
     scores_at: int  # the position of the scores among the inputs of `masking`
     zero_nan_rows: bool
+    dropout: Match | None
 
 
 def fuse_attention(graph: Graph, limits: AttentionLimits) -> Graph:
@@ -56,25 +78,60 @@ def fuse_attention(graph: Graph, limits: AttentionLimits) -> Graph:
     def fuse(node: Node, inputs: list[Value | None]) -> Value | None:
         new.update(zip(node.operands, [x for x in inputs if x is not None], strict=True))
         found = finder.find(node)
-        return None if found is None else _fused(found, node, new)
+        return None if found is None else _fused(found, node, new, limits)
 
     return graph.rewrite(fuse)
 
 
-def _fused(found: _Attention, last: Node, new: dict[Value, Value]) -> Value:
+def _fused(found: _Attention, last: Node, new: dict[Value, Value], limits: AttentionLimits) -> Value:
     (q, q_scale), (k, k_scale) = (_unscaled(new[x]) for x in found.matmul.operands)
     operands = (q, found.matmul), (k.mT, found.matmul), (new[last.operands[1]], last)
-    q, k, v = (
-        x.expand((*node.outputs[0].shape[:-2], *x.shape[-2:])).reshape((*found.batch, *x.shape[-2:]))
-        for x, node in operands
-    )
-    mask = None
+    q, k, v = (x.expand((*node.outputs[0].shape[:-2], *x.shape[-2:])) for x, node in operands)
+    q = q.reshape((*found.shape[:-1], q.shape[-1]))
+    if not limits.plain_only and _count_heads(_unrepeated(k)) == _count_heads(_unrepeated(v)):
+        k, v = _unrepeated(k), _unrepeated(v)
+    batch = q.shape[:-2] if _count_heads(k) == _count_heads(q) else tuple(n for n in k.shape[:-2] if n > 1)
+    k, v = (x.reshape((*batch, *x.shape[-2:])) for x in (k, v))
+    mask, dropout = None, None
     if masking := found.masking:
         parts = [new[x] for x in masking.operands]
         parts[found.scores_at] = constant(0, q.dtype)
         mask = op.Where(*parts) if masking.op == "Where" else parts[1 - found.scores_at]
-    result = attention(q, k, v, mask, found.scale * q_scale * k_scale, zero_nan_rows=found.zero_nan_rows)
+        if masking.op == "Where" and scalar_of(parts[3 - found.scores_at]) != -math.inf:
+            q = _without_filled_rows(q, mask)
+    if drops := found.dropout:
+        numbers = int(drops.scalar("threshold")), drops.scalar("keep_scale")
+        dropout = Dropout(new[drops["coarse"]], new[drops["fine"]], *numbers)
+    scale = found.scale * q_scale * k_scale
+    result = attention(q, k, v, mask, scale, zero_nan_rows=found.zero_nan_rows, dropout=dropout)
     return result.reshape(last.outputs[0].shape)
+
+
+def _count_heads(x: Value) -> int:
+    return math.prod(x.shape[:-2])
+
+
+def _unrepeated(y: Value) -> Value:
+    """The matrices of `y` from before an Expand copied each of them for several consecutive heads."""
+    node = y.made_by("Expand", "Reshape", "Transpose")
+    if node is None or (x := node.operands[0]).ndim < 2:
+        return y
+    found = y
+    if node.op == "Transpose":
+        swaps = split_transpose(y)[1] == (*range(y.ndim - 2), y.ndim - 1, y.ndim - 2)
+        found = _unrepeated(x).mT if swaps else y
+    elif x.shape[-2:] == y.shape[-2:]:
+        batch = [*[1] * (y.ndim - x.ndim), *x.shape[:-2]]
+        last = max((axis + 1 for axis, size in enumerate(batch) if size > 1), default=0)
+        if node.op == "Reshape" or tuple(batch[:last]) == y.shape[:last]:
+            found = _unrepeated(x)
+    return found if found.size < y.size else y
+
+
+def _without_filled_rows(q: Value, mask: Value) -> Value:
+    """A row that is all filling has even weights and passes no gradient on, as has a query of zeros."""
+    sees = mask.max(-1 if mask.ndim else None, keepdims=True).equal(0)
+    return q if sees.static and array_of(sees).all() else op.Where(sees, q, 0)
 
 
 def _unscaled(y: Value) -> tuple[Value, float]:
@@ -96,6 +153,8 @@ class _Finder:
         if last.outputs[0].shape[:-1] != last.operands[0].shape[:-1]:  # several values share the weights
             return None
         weights = self._before_reshape(last.operands[0])
+        if dropout := self._dropout(weights):
+            weights = self._before_reshape(dropout["weights"])
         if not (found := _WEIGHTS.match(weights, self._graph)):
             return None
         softmax, zero_nan_rows = found.node("softmax"), found["softmax"] is not weights
@@ -105,33 +164,47 @@ class _Finder:
             return None
         masked = self._before_reshape(softmax.operands[0])
         masking = self._single_use(masked, "Add", "Where")
+        shape = masked.shape if masking or masked.shape[-2:] == weights.shape[-2:] else weights.shape
         for at, scores in self._possible_scores(masking) if masking else [(0, masked)]:
             matmul, scale = self._scaled_matmul(scores)
             if matmul and self._is_within_limits(matmul, matmul.outputs[0]):
-                return _Attention(matmul, masked.shape[:-2], scale, masking, at, zero_nan_rows)
+                # Both matmuls may stack the queries of the heads that share their keys.
+                rows = matmul.outputs[0].shape[-2]
+                if rows == last.operands[0].shape[-2] and rows % shape[-2] == 0:
+                    return _Attention(matmul, shape, scale, masking, at, zero_nan_rows, dropout)
+        return None
+
+    def _dropout(self, y: Value) -> Match | None:
+        found = None if self._limits.plain_only else _DROPOUT.match(y, self._graph)
+        if found and found["scales"].shape == found["weights"].shape == y.shape:
+            return found if found["fine"].size % y.shape[-1] == 0 else None
         return None
 
     def _single_use(self, x: Value, *ops: str) -> Node | None:
         return x.made_by(*ops) if self._graph.uses(x) == 1 else None
 
     def _before_reshape(self, x: Value) -> Value:
-        """Looks through a Reshape that only regroups the batch axes."""
-        node = self._single_use(x, "Reshape")
-        return node.operands[0] if node and node.operands[0].shape[-2:] == x.shape[-2:] else x
+        """Looks through a Reshape that only regroups the batch axes, or with shared keys also the queries."""
+        node, kept = self._single_use(x, "Reshape"), 2 if self._limits.plain_only else 1
+        is_regrouped = (
+            node and node.operands[0].ndim > 1 and node.operands[0].shape[-kept:] == x.shape[-kept:]
+        )
+        return node.operands[0] if node and is_regrouped else x
 
     def _possible_scores(self, masking: Node) -> list[tuple[int, Value]]:
-        """The inputs of `masking` that may be the scores, with their positions.
-
-        A Where must fill with -inf. A finite fill stops the gradient, which an additive mask would not.
-        """
+        """The inputs of `masking` that may be the scores, with their positions."""
         operands, first, keys = masking.operands, int(masking.op == "Where"), masking.outputs[0].shape[-1]
         return [
             (at, operands[at])
             for at, other in ((first, operands[first + 1]), (first + 1, operands[first]))
             if operands[at].shape == masking.outputs[0].shape
-            and (scalar_of(other) == -math.inf if first else other not in self._may_need_gradient)
+            and (self._is_filling(other) if first else other not in self._may_need_gradient)
             and math.prod((operands[0] if first else other).shape[:-1]) * keys <= self._limits.max_elements
         ]
+
+    def _is_filling(self, x: Value) -> bool:
+        """A Where stops the gradient, which an additive mask does only where it leaves no weight."""
+        return (scalar_of(x) or 0) <= (-math.inf if self._limits.plain_only else -MASKED_OUT)
 
     def _scaled_matmul(self, scores: Value) -> tuple[Node | None, float]:
         scores = self._before_reshape(scores)

@@ -15,7 +15,7 @@ from onward.ir import Node, Shape, TensorType, Value, constant, op
 from onward.ir.ops.flash_attention import ATTENTION, ATTENTION_GRADIENT
 from onward.ir.ops.kernel import Kernel, call_kernel
 from onward.ir.types import FLOAT32, INT32
-from onward.passes.fusion.attention import AttentionLimits
+from onward.passes.fusion.attention import MASKED_OUT, AttentionLimits
 from onward.passes.fusion.loops.access import Access
 
 ATTENTION_LIMITS = AttentionLimits(
@@ -27,11 +27,10 @@ ATTENTION_LIMITS = AttentionLimits(
     max_keys=1 << 20,
     max_head_size=256,
     max_elements=MAX_ELEMENTS - 1,
+    plain_only=True,
 )
 # The block sizes of attention.h.
 _FORWARD_QUERIES, _BACKWARD_QUERIES, _KEYS = 48, 96, 192
-# A key whose mask is this far below another's gets no weight with any realistic score, so it is skipped.
-_MASKED_OUT = 1e8
 _UNUSED = Layout.of((), (), ())
 
 
@@ -109,7 +108,7 @@ def _masking(mask: Value | None, shape: Shape) -> tuple[list[Value], Layout]:
         return [constant(0, INT32)] * 3, _UNUSED
     keys = shape[-1]
     mask = mask.expand((*mask.shape[:-1], keys))
-    masked_out, places = mask < mask.max(-1, keepdims=True) - _MASKED_OUT, constant(np.arange(keys), FLOAT32)
+    masked_out, places = mask < mask.max(-1, keepdims=True) - MASKED_OUT, constant(np.arange(keys), FLOAT32)
     reach = -op.Where(masked_out, -keys, -places).max(-1), op.Where(masked_out, 0, places + 1).max(-1)
     return [mask, *(x.astype(INT32) for x in reach)], dense_layout(mask.shape, shape)
 

@@ -12,4 +12,4 @@ def _attention(node: Node, incoming: Cotangents, wanted: Sequence[bool]) -> Cota
     assert not any(wanted[3:]), "a mask that may train is not fused"
     types = [x.type for x in node.operands[:3]]
     found = emit(ATTENTION_GRADIENT, [incoming[0], *node.outputs, *node.inputs], node.attrs, types=types)
-    return [*found, None][: len(node.inputs)]
+    return [*found, *[None] * len(node.inputs[3:])]
