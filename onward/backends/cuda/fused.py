@@ -6,12 +6,15 @@ from pathlib import Path
 from onward.backends.backend import Backend
 from onward.backends.cuda import Cuda
 from onward.backends.cuda.kernels import lowering
+from onward.backends.cuda.kernels.attention import ATTENTION_LIMITS
+from onward.backends.cuda.kernels.lstm import round_recurrent_matmuls
 from onward.backends.cuda.kernels.normalization import split_group_norms
 from onward.backends.cuda.launcher.host import receipt_of, require_tools
 from onward.backends.cuda.loops import LOOP_LIMITS, render_kernel
 from onward.ir import DType, Graph, Node, Value
 from onward.ir.types import FLOAT32
 from onward.passes import dumped
+from onward.passes.fusion.attention import fuse_attention
 from onward.passes.fusion.loops import fuse_loops
 from onward.passes.lowering import Outputs
 from onward.passes.precision import mix_for_loops
@@ -36,10 +39,10 @@ class FusedCuda(Cuda):
         return super().lower_node(node, inputs) if outputs is None else outputs
 
     def fuse_forward(self, graph: Graph, precision: DType = FLOAT32) -> Graph:
-        return split_group_norms(graph)
+        return fuse_attention(split_group_norms(graph), ATTENTION_LIMITS)
 
     def mix_precision(self, graph: Graph, low: DType) -> Graph:
-        return mix_for_loops(graph, low)
+        return round_recurrent_matmuls(mix_for_loops(graph, low), low)
 
     def fuse_loops(self, graph: Graph) -> Graph:
         return dumped("fuse_loops", fuse_loops(graph, LOOP_LIMITS, render_kernel))

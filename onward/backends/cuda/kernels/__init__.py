@@ -1,6 +1,6 @@
 """Ops as Triton kernels and cuDNN calls. Importing a module registers its lowerings."""
 
-from onward.backends.cuda.kernels import convolution, normalization, pooling  # noqa: F401
+from onward.backends.cuda.kernels import attention, convolution, embedding, lstm, normalization, pooling  # noqa: F401
 from onward.backends.cuda.kernels.registry import lowering
 from onward.passes.fusion.loops import layer_norm
 
