@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long test-gpu lint benchmark
+.PHONY: demo test test-long test-gpu lint headers benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/onward train cnn digits
@@ -23,6 +23,14 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The real headers of CUDA, cuDNN and ONNX Runtime, from conda-forge. The tests that read them skip without.
+headers: build/headers/.fetched
+
+build/headers/.fetched:
+	micromamba create --quiet --yes --no-deps --channel conda-forge --prefix $(CURDIR)/$(@D) \
+		'onnxruntime-cpp=*=*cpu' libcudnn-dev=9 cuda-cudart-dev_linux-64=13 cuda-crt-dev_linux-64=13
+	touch $@
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -2,12 +2,17 @@
 // It keeps CUDA's rules for capture and for the size of a launch.
 
 #include <cuda_runtime_api.h>
+#include <elf.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
 long pinned_bytes, replays, last_threads;  // read by the tests
 long lacks_code, spoils_capture;           // set by them
+
+// A test that sets this sees the launcher's calls, with their arguments as 64-bit numbers.
+void (*observer)(const char *function, int capturing, const long *arguments);
+#define OBSERVED(...) (observer ? observer(__func__, capturing, (long[]){__VA_ARGS__}) : (void)0)
 
 static int capturing, spoilt;
 static cudaError_t last_error;
@@ -100,21 +105,67 @@ cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block) {
     return lacks_code ? fail(cudaErrorNoKernelImageForDevice) : cudaSuccess;
 }
 
+// A module is its cubin, of which this reads only the parameters of the one function.
+typedef struct {
+    long parameters, most_shared_bytes;
+} Function;
+enum { PARAMETER_INFO = 0x17, HAS_SIZE = 4, MAX_DYNAMIC_SHARED_SIZE_BYTES = 8 };
+
+int cuModuleLoadData(const void **module, const void *image) {
+    *module = image;
+    return memcmp(image, ELFMAG, SELFMAG) ? cudaErrorInvalidKernelImage : not_while_capturing();
+}
+int cuModuleGetFunction(Function **function, const char *image, const char *name) {
+    const Elf64_Ehdr *header = (const void *)image;
+    const Elf64_Shdr *sections = (const void *)(image + header->e_shoff);
+    for (const Elf64_Shdr *section = sections; section < sections + header->e_shnum; section++) {
+        const char *title = image + sections[header->e_shstrndx].sh_offset + section->sh_name;
+        if (strncmp(title, ".nv.info.", 9) || strcmp(title + 9, name)) continue;
+        *(*function = malloc(sizeof **function)) = (Function){0, 48 << 10};
+        const unsigned char *entry = (const void *)(image + section->sh_offset), *end = entry + section->sh_size;
+        for (; entry < end; entry += 4 + (entry[0] == HAS_SIZE ? entry[2] | entry[3] << 8 : 0))
+            (*function)->parameters += entry[1] == PARAMETER_INFO;
+        return 0;
+    }
+    return cudaErrorSymbolNotFound;
+}
+int cuFuncSetAttribute(Function *function, int attribute, int value) {
+    if (attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES || value > 227 << 10) return cudaErrorInvalidValue;
+    return function->most_shared_bytes = value, 0;
+}
+int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned block_y,
+                   unsigned block_z, unsigned shared_bytes, void *stream, void **parameters, void **extra) {
+    if (shared_bytes > function->most_shared_bytes || block_y * block_z != 1 || extra) return cudaErrorInvalidValue;
+    OBSERVED((long)stream, x, y, z, threads, shared_bytes, function->parameters, (long)parameters);
+    __cudaLaunchKernel(0, (dim3){x, y, z}, (dim3){threads, 1, 1});
+    return cudaGetLastError();  // the driver keeps no last error
+}
+int cuLaunchHostFunc(void *stream, cudaHostFn_t call, void *data) { return OBSERVED((long)stream), call(data), 0; }
+int cuEventRecord(void *event, void *stream) { return OBSERVED((long)stream, (long)event), 0; }
+int cuGetErrorName(int error, const char **name) { return *name = "CUDA_ERROR", 0; }
+
 #define MAKES(function) \
     int function(void **handle) { return *handle = malloc(1), 0; }
 MAKES(cublasCreate_v2)
 MAKES(cublasLtCreate)
 MAKES(cudnnCreate)
 
-// cuDNN offers one engine for anything, which needs no memory.
-enum { HEURISTIC_RESULTS = 202, ENGINE = 300, TYPE_INT64 = 3, TYPE_INT32 = 23 };
+// cuDNN offers one engine for anything, which needs `workspace_bytes`.
+enum { HEURISTIC_RESULTS = 202, ENGINE = 300, WORKSPACE_SIZE = 402, TYPE_INT64 = 3, TYPE_INT32 = 23 };
+long workspace_bytes;
 size_t cudnnGetVersion(void) { return 91900; }
 const char *cudnnGetErrorString(int status) { return "refused"; }
 int cudnnBackendCreateDescriptor(int kind, void **descriptor) { return cudnnCreate(descriptor); }
 int cudnnBackendGetAttribute(void *descriptor, int name, int type, long room, long *count, void *answer) {
     if (count) *count = name == HEURISTIC_RESULTS || name == ENGINE || type == TYPE_INT64;
     if (answer && room) memset(answer, 0, type == TYPE_INT64 ? 8 : type == TYPE_INT32 ? 4 : 0);
+    if (name == WORKSPACE_SIZE) *(long *)answer = workspace_bytes;
     return 0;
 }
+int cudnnBackendSetAttribute(void *descriptor, int name, int type, long count, const void *values) {
+    return OBSERVED((long)descriptor, name, type, count, (long)values), 0;
+}
+int cudnnSetStream(void *handle, void *stream) { return OBSERVED((long)stream, (long)handle), 0; }
+int cudnnBackendExecute(void *handle, void *plan, void *pack) { return OBSERVED((long)handle, (long)pack), 0; }
 int cudnnGetReductionWorkspaceSize(void *handle, void *how, void *x, void *y, size_t *size) { return *size = 0; }
 int cudnnGetReductionIndicesSize(void *handle, void *how, void *x, void *y, size_t *size) { return *size = 0; }

@@ -1,10 +1,5 @@
 """Cases for ONNX Runtime's real CUDA provider. test_real_provider.py runs them with hollow.c as CUDA."""
 
-import ctypes
-import gc
-import sys
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
@@ -12,43 +7,14 @@ import onward
 from benchmarks.workloads import WORKLOADS
 from onward import optim
 from onward.backends import find_device
-from onward.backends.cuda import Cuda, probe, workarounds
+from onward.backends.cuda import Cuda, workarounds
 from onward.ir import op, type_of
 from onward.runtime import Device, Segment
-from tests.backends.cuda.stand_in.runtime import Error, Runtime
+from tests.backends.cuda.real_provider.hollow import fresh_gpu, number  # noqa: F401
 from tests.backends.cuda.test_default_sizes import PRECISIONS, at_default_size
 from tests.backends.cuda.test_workarounds import graph_of, planted, run
 
 pytestmark = pytest.mark.filterwarnings("error::onward.OnwardWarning")
-cudart, _ = ctypes.CDLL("libcudart.so.13"), ctypes.CDLL("libcudnn.so.9")
-
-
-def number(name):
-    return ctypes.c_long.in_dll(cudart, name)
-
-
-class HollowRuntime(Runtime):
-    """The real cuda-bindings holds a CUDA runtime of its own, which wants a real driver."""
-
-    def cudaStreamIsCapturing(self, stream):
-        status = ctypes.c_int()
-        return Error(cudart.cudaStreamIsCapturing(None, ctypes.byref(status))), status.value
-
-    def cudaStreamEndCapture(self, stream):
-        return cudart.cudaStreamEndCapture(None, ctypes.byref(ctypes.c_void_p())), None
-
-
-sys.modules["cuda.bindings"] = SimpleNamespace(runtime=HollowRuntime())
-
-
-@pytest.fixture(autouse=True)
-def _fresh_gpu(monkeypatch):
-    monkeypatch.setattr(probe, "_is_installed", {"onnxruntime-gpu", "cuda-bindings"}.__contains__)
-    monkeypatch.setattr(probe, "_missing_libraries", list)
-    probe._trial_error.cache_clear()
-    gc.collect()
-    for name in ("pinned_bytes", "replays", "lacks_code", "spoils_capture"):
-        number(name).value = 0
 
 
 def train(workload, precision="fp32"):

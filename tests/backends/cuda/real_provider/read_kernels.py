@@ -12,6 +12,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+from onward.backends.cuda.launcher.library import SOURCES
 from onward.ir.ort import onnxruntime
 from onward.ir.schema import OPSET
 
@@ -29,11 +30,15 @@ def build_hollow_libraries(folder, *sources):
     symbols.update(
         _output("grep", "-aoE", r"\bcudnn[A-Z]\w+", providers[0], env=os.environ | {"LC_ALL": "C"}).split()
     )
+    symbols.update(re.findall(r"\bcu(?:dnn)?[A-Z]\w+(?=,)", (SOURCES / "nvidia.h").read_text()))
     (folder / "rest.c").write_text(
         "".join(f"__attribute__((weak)) long {n}() {{ return 0; }}\n" for n in symbols)
     )
     _output("gcc", "-w", "-r", "-fPIC", *sources, folder / "rest.c", "-o", folder / "all.o")
-    for name in {*re.findall(r"\[(lib(?:cu|nv)[^]]+)\]", listing), "libcudnn.so.9"}:
+    aliases = {"libcuda.so.1", "libcudnn.so.9"}  # so that they know when the runtime is capturing
+    for name in aliases:
+        (folder / name).symlink_to("libcudart.so.13")
+    for name in set(re.findall(r"\[(lib(?:cu|nv)[^]]+)\]", listing)) - aliases:
         (folder / "versions").write_text(f"{name} {{ global: *; }};")
         options = "-shared", f"-Wl,-soname,{name},--version-script={folder / 'versions'}"
         _output("gcc", *options, folder / "all.o", "-o", folder / name)

@@ -6,6 +6,10 @@ from onward.ir.ops.kernel import call_kernel
 
 _IMPORTS = "import triton\nimport triton.language as tl\n"
 BLOCK = 128
+# Its operands take more than 48 KB of shared memory.
+PRODUCT = """short, long = tl.arange(0, 64), tl.arange(0, 512)
+a, b = tl.load(x + short[:, None] * 512 + long), tl.load(x + long[:, None] * 64 + short)
+tl.store(y + short[:, None] * 64 + short, tl.dot(a, b))"""
 
 
 def function(body, parameters="x, y", name="run"):

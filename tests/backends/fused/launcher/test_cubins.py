@@ -13,15 +13,12 @@ from onward.backends.cuda.launcher import cubins
 from onward.backends.cuda.launcher.cubins import compile_functions, functions_in
 from onward.ir import Graph, TensorType, placeholder
 from onward.ir.types import BFLOAT16, FLOAT16, FLOAT32
-from tests.backends.fused.launcher.kernels import kernel_node
+from tests.backends.fused.launcher.kernels import PRODUCT, kernel_node
 from tests.launching import finish, start
 
 triton = pytest.importorskip("triton")
 COPY = "i = tl.arange(0, 1024)\ntl.store(y + i, tl.load(x + i))"
 MULTIPLY_ADD = "v = tl.load(x)\ntl.store(y, v * v + v)"
-PRODUCT = """short, long = tl.arange(0, 64), tl.arange(0, 512)
-a, b = tl.load(x + short[:, None] * 512 + long), tl.load(x + long[:, None] * 64 + short)
-tl.store(y + short[:, None] * 64 + short, tl.dot(a, b))"""
 
 
 def function(body, dtype=FLOAT32, **options):
