@@ -9,6 +9,7 @@ from onward.backends.cuda.kernels import lowering
 from onward.backends.cuda.kernels.attention import ATTENTION_LIMITS
 from onward.backends.cuda.kernels.lstm import round_recurrent_matmuls
 from onward.backends.cuda.kernels.normalization import split_group_norms
+from onward.backends.cuda.kernels.padding import lower_pads
 from onward.backends.cuda.launcher.host import receipt_of, require_tools
 from onward.backends.cuda.loops import LOOP_LIMITS, render_kernel
 from onward.ir import DType, Graph, Node, Value
@@ -43,6 +44,9 @@ class FusedCuda(Cuda):
 
     def mix_precision(self, graph: Graph, low: DType) -> Graph:
         return round_recurrent_matmuls(mix_for_loops(graph, low), low)
+
+    def lower_to_libraries(self, graph: Graph) -> Graph:
+        return lower_pads(graph)
 
     def fuse_loops(self, graph: Graph) -> Graph:
         return dumped("fuse_loops", fuse_loops(graph, LOOP_LIMITS, render_kernel))

@@ -6,8 +6,9 @@ from typing import Literal
 
 from onward.backends.backend import Backend
 from onward.backends.cuda.calls import Convolution, GpuKernel
+from onward.backends.cuda.kernels.padding import zero_padded
 from onward.backends.cuda.kernels.registry import lowering
-from onward.backends.cuda.kernels.windows import has_plain_floats, zero_padded
+from onward.backends.cuda.kernels.windows import has_plain_floats
 from onward.ir import Node, Shape, TensorType, Value, Window
 from onward.ir.ops.kernel import call_kernel
 from onward.ir.ops.normalization import per_channel

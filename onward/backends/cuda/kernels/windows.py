@@ -9,6 +9,7 @@ from onward.ir import Node, Shape, TensorType, Value
 from onward.ir.ops.kernel import call_kernel
 from onward.ir.types import BFLOAT16, FLOAT16, FLOAT32
 
+KERNEL_FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
 _TILE, _MAX_CHANNEL_BLOCK = 1024, 128
 _MAX_UNROLLED = 16
 # Leaves room for the indices that a mask switches off.
@@ -37,7 +38,7 @@ def gather({pointers}):
 def has_plain_floats(node: Node) -> bool:
     """Whether all tensors have elements, and one dtype that is float32 or narrower."""
     dtype = node.outputs[0].dtype
-    return dtype in (FLOAT32, FLOAT16, BFLOAT16) and all(
+    return dtype in KERNEL_FLOATS and all(
         x.dtype == dtype and min(x.shape) > 0 for x in (*node.operands, *node.outputs)
     )
 
@@ -89,22 +90,3 @@ def gather_pixels(
 
 def _digit(number: str, sizes: Sequence[int], axis: int) -> str:
     return f"{number} // {math.prod(sizes[axis + 1 :])} % {sizes[axis]}"
-
-
-def zero_padded(x: Value, before: Shape, shape: Shape) -> Value:
-    """A channels-last `x` amid zeros, `before` pixels from the start of each axis. Channels grow at the end.
-
-    ONNX Runtime's Pad would need casts for bfloat16.
-    """
-    if shape == x.shape:
-        return x
-    return gather_pixels(
-        "Pad",
-        {"x": x},
-        {"y": TensorType(x.dtype, shape)},
-        (1,) * len(before),
-        locate=[f"j = i - {count}" for count in before],
-        start="",
-        step="tl.store(y + out, tl.load(x + at, found, 0.0), wanted)",
-        end="",
-    )[0]

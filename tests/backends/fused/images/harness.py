@@ -32,7 +32,9 @@ def _computed_in(graph, dtype):
     """As mixed precision does it, since ONNX's own Conv takes no bfloat16."""
 
     def retyped(node, inputs):
-        operands = [x.astype(dtype) if x.dtype == FLOAT32 else x for x in inputs]
+        if node.outputs[0].static:
+            return None
+        operands = [x.astype(dtype) if x is not None and x.dtype == FLOAT32 else x for x in inputs]
         (y,) = ir.emit(node.op, operands, node.attrs, types=[ir.TensorType(dtype, node.outputs[0].shape)])
         return y.astype(FLOAT32)
 
