@@ -4,7 +4,7 @@ import numpy as np
 
 from onward.backends.backend import Backend
 from onward.backends.cuda.kernels.registry import lowering
-from onward.backends.cuda.kernels.windows import gather_pixels, has_plain_floats
+from onward.backends.cuda.kernels.windows import KERNEL_FLOATS, gather_pixels, has_plain_floats
 from onward.backends.portable.pooling import average_shares
 from onward.ir import DType, Node, Shape, TensorType, Value, Window, constant, op
 from onward.ir.ops.window import pool_window
@@ -39,6 +39,8 @@ def _max_pool_gradient(backend: Backend, node: Node, g: Value, x: Value, y: Valu
         taps = constant(np.arange(window.taps).reshape(window.input), FLOAT32)
         maxima = op.Where(x.equal(y) | op.IsNaN(x), taps, window.taps)
         return op.Where(taps.equal(maxima.reduce("Min", range(2, x.ndim), keepdims=True)), g, 0)
+    if (cast := x.made_by("Cast")) and x.dtype == FLOAT32 and cast.operands[0].dtype in KERNEL_FLOATS:
+        (x,) = cast.operands  # mixed precision has widened it for the sake of g, and pools it as it was
     # `simplify` merges this with the forward pass's, so the winners are saved instead of x.
     winners = _maxima(x, window)[1]
     term = "tl.load(g + at, found, 0.0).to(tl.float32)"

@@ -9,6 +9,7 @@ from onward import nn, optim
 from onward.frontend.nn.layers import sync_batchnorm
 from onward.models import resnet, xception
 from onward.training.exchange import single
+from tests.backends.cpu.harness import kernel_names
 from tests.backends.fused.interpreter import Interpreted
 from tests.backends.fused.loops.harness import FUSED
 from tests.backends.fused.loops.test_steps import TOLERANCES, assert_close, trained
@@ -27,7 +28,12 @@ BLOCKS = {
 DOWN = {
     "resnet": lambda: [nn.MaxPool2d(3, 2, 1), resnet.BasicBlock(8, 8, 2)],
     "xception": lambda: [nn.Conv2d(8, 4, 1), xception.Block(4, 8)],
-    "group norm": lambda: [nn.AvgPool2d(2), nn.ConvTranspose2d(8, 8, 2, 2)],
+    "group norm": lambda: [
+        nn.MaxPool2d(2),
+        nn.GroupNorm(4, 8),
+        nn.ConvTranspose2d(8, 8, 2, 2),
+        nn.AvgPool2d(2),
+    ],
 }
 
 
@@ -82,6 +88,11 @@ def test_a_step_with_synchronized_statistics_agrees(precision, request):
 def test_a_step_that_recomputes_its_blocks_agrees():
     found = first_step("resnet", "fp32", Interpreted(), recompute=True)
     assert_close(found, first_step("resnet"), TOLERANCES["fp32"])
+
+
+def test_a_float32_gradient_does_not_make_a_16_bit_pooling_run_twice():
+    (graph,) = estimate.final_graphs(FUSED, small("group norm"), optim.SGD(0.1), *batch())
+    assert kernel_names(graph).count("MaxPool") == 1
 
 
 def cost_of_a_block(name):
