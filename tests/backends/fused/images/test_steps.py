@@ -6,7 +6,7 @@ import pytest
 import onward
 from benchmarks.gpu import estimate
 from onward import nn, optim
-from onward.frontend.nn.layers import sync_batchnorm
+from onward.frontend.nn.layers import normalization
 from onward.models import resnet, xception
 from onward.training.exchange import single
 from tests.backends.cpu.harness import kernel_names
@@ -60,7 +60,7 @@ def first_step(name, *settings, **options):
 def synchronized(monkeypatch):
     """The statistics take the way that they do across ranks, of which this is the only one."""
     monkeypatch.setattr(single, "TRAINING", single.TRAINING._replace(sync_batchnorm=True))
-    monkeypatch.setattr(sync_batchnorm, "sum_over_ranks", lambda x: x)
+    monkeypatch.setattr(normalization, "sum_over_ranks", lambda x: x)
 
 
 QUICK = {("resnet", "bf16"), ("xception", "fp32"), ("group norm", "fp16")}
