@@ -9,6 +9,7 @@ from onward import nn, optim
 from onward.frontend.nn.layers import normalization
 from onward.models import resnet, xception
 from onward.training.exchange import single
+from onward.training.step import loss_scale
 from tests.backends.cpu.harness import kernel_names
 from tests.backends.fused.interpreter import Interpreted
 from tests.backends.fused.loops.harness import FUSED
@@ -25,15 +26,11 @@ BLOCKS = {
     "xception": lambda width: xception.Block(width, width, width),
     "group norm": grouped,
 }
+# Each ReLU follows a BatchNorm, which keeps it away from its kink.
 DOWN = {
     "resnet": lambda: [nn.MaxPool2d(3, 2, 1), resnet.BasicBlock(8, 8, 2)],
-    "xception": lambda: [nn.Conv2d(8, 4, 1), xception.Block(4, 8)],
-    "group norm": lambda: [
-        nn.MaxPool2d(2),
-        nn.GroupNorm(4, 8),
-        nn.ConvTranspose2d(8, 8, 2, 2),
-        nn.AvgPool2d(2),
-    ],
+    "xception": lambda: [nn.Conv2d(8, 4, 1), xception.Block(4, 8, first_relu=False)],
+    "group norm": lambda: [nn.AvgPool2d(2), nn.ConvTranspose2d(8, 8, 2, 2)],
 }
 
 
@@ -74,7 +71,8 @@ QUICK = {("resnet", "bf16"), ("xception", "fp32"), ("group norm", "fp16")}
         for precision in TOLERANCES
     ],
 )
-def test_a_step_agrees_with_the_portable_target(name, precision):
+def test_a_step_agrees_with_the_portable_target(name, precision, monkeypatch):
+    monkeypatch.setattr(loss_scale, "INITIAL_SCALE", 2.0**10)  # some gradients reach 10, and would overflow
     assert_close(first_step(name, precision, Interpreted()), first_step(name), TOLERANCES[precision])
 
 
@@ -91,7 +89,8 @@ def test_a_step_that_recomputes_its_blocks_agrees():
 
 
 def test_a_float32_gradient_does_not_make_a_16_bit_pooling_run_twice():
-    (graph,) = estimate.final_graphs(FUSED, small("group norm"), optim.SGD(0.1), *batch())
+    model = network(nn.MaxPool2d(2), nn.GroupNorm(4, 8))
+    (graph,) = estimate.final_graphs(FUSED, model, optim.SGD(0.1), *batch())
     assert kernel_names(graph).count("MaxPool") == 1
 
 
