@@ -1,16 +1,18 @@
 """Times a step on a GPU beside PyTorch eager's. Both get their batches from host memory.
 
-With --check, it checks the whole CUDA path instead, in under eight minutes and without a network.
+With --check, it checks the whole CUDA path instead, on both targets and without a network.
 With --estimate, it counts the kernels and the memory traffic of two large steps, and needs no GPU.
 """
 
 import argparse
 import os
+import shutil
 import sys
 import time
 from fnmatch import fnmatch
 
 from benchmarks.gpu import estimate
+from benchmarks.gpu.checks import SANITIZER
 from benchmarks.gpu.runner import FAILED, Check, run_checks, table
 from benchmarks.gpu.timing import median_seconds, onward_step, torch_for, torch_step
 from benchmarks.workloads import WORKLOADS
@@ -20,8 +22,16 @@ PRECISIONS = ("fp32", "fp16", "bf16")
 BUILT_IN = [name for name, each in WORKLOADS.items() if each.is_built_in]
 # The slow ones first.
 CHECKED_MODELS = ("resnet50", "xception", "resnet34", "resnet", "lstm", "transformer", "cnn", "mlp")
+SMALL_MODELS = ("resnet", "xception", "lstm", "transformer", "cnn", "mlp")
+TARGETS = ("native", "portable")
 CHECK_COMMAND = [sys.executable, "-m", "benchmarks.gpu.checks"]
-_TIMING_SHARE = 0.4  # of the budget, which the other checks cannot take
+# The libraries ask CUDA for things that may fail, and Triton's processes use no GPU.
+_SANITIZER_FLAGS = (
+    *("--error-exitcode", "9", "--padding", "256", "--require-cuda-init", "no"),
+    *("--report-api-errors", "no", "--target-processes", "application-only"),
+)
+_SHARED = {"NVIDIA_TF32_OVERRIDE": "0", "OMP_NUM_THREADS": "2"}
+_TIMING_SHARE = 0.5  # of the budget, which the other checks cannot take
 
 
 def main(arguments=None):
@@ -32,7 +42,7 @@ def main(arguments=None):
     parser.add_argument("--check", action="store_true", help="run the checks, and end with a table")
     parser.add_argument("--only", nargs="+", default=["*"], metavar="GLOB", help="the checks to run, by name")
     parser.add_argument(
-        "--budget", type=float, default=460, metavar="SECONDS", help="for all checks together"
+        "--budget", type=float, default=1800, metavar="SECONDS", help="for all checks together"
     )
     parser.add_argument("--estimate", action="store_true", help="count kernels and bytes, without a GPU")
     parser.add_argument("--json", action="store_true", help="with --estimate, print the totals as JSON")
@@ -57,29 +67,37 @@ def main(arguments=None):
     for name in options.workloads:
         workload = WORKLOADS[name]
         steps = [make(workload, options.device, options.precision) for make in (torch_step, onward_step)]
-        theirs, ours = median_seconds(steps, workload, ROUNDS, STEPS)
+        theirs, ours = median_seconds(steps, list(workload.batches()), ROUNDS, STEPS)
         print(f"{name:14}{theirs * 1e3:12.3f}{ours * 1e3:12.3f}{theirs / ours:7.2f}", flush=True)
     return 0
 
 
 def planned_checks(device, patterns):
     """Those that may share the GPU, and those that are timed. Each names a function in checks.py."""
-    together = [("host",), ("nccl",), ("failed_capture",)]
-    together += [("tests", selection) for selection in ("learns", "two_gpus", "not (learns or two_gpus)")]
-    together += [("digits", "cnn", precision) for precision in PRECISIONS] + [("digits", "resnet", "fp16")]
-    together += [("resume", "fp32"), ("resume", "fp16")]
-    together += [("parity", name, precision) for name in CHECKED_MODELS for precision in PRECISIONS]
-    alone = [("step_time", name, "fp32") for name in BUILT_IN]
-    alone += [("step_time", "resnet18", "fp16"), ("step_time", "resnet50", "fp16")]
-    alone += [("step_time", "transformer", "bf16")]
 
-    def chosen(calls, seconds, environment):
-        checks = [
-            Check(" ".join(call), [*CHECK_COMMAND, device, *call], seconds, environment) for call in calls
-        ]
-        return [each for each in checks if any(fnmatch(each.name, pattern) for pattern in patterns)]
+    def planned(calls, target=None, seconds=300, environment=_SHARED, launcher=()):
+        for function, *arguments in calls:
+            name = " ".join([function, *filter(None, [target]), *arguments])
+            command = [*launcher, *CHECK_COMMAND, device, function, *arguments]
+            if any(fnmatch(name, pattern) for pattern in patterns):
+                yield Check(name, command, seconds, environment | {"ONWARD_TARGET": target or "portable"})
 
-    return chosen(together, 180, {"NVIDIA_TF32_OVERRIDE": "0", "OMP_NUM_THREADS": "2"}), chosen(alone, 60, {})
+    selections = [f"learns and {target}" for target in TARGETS] + ["two_gpus", "not (learns or two_gpus)"]
+    together = [
+        *planned([("host",), ("nccl",), ("failed_capture",), *(("tests", each) for each in selections)])
+    ]
+    sanitizer = [SANITIZER, *_SANITIZER_FLAGS] if shutil.which(SANITIZER) else []
+    together += planned([("sanitizer", name) for name in SMALL_MODELS], "native", launcher=sanitizer)
+    calls = [("digits", "cnn", precision) for precision in PRECISIONS] + [("digits", "resnet", "fp16")]
+    calls += [("resume", "fp32"), ("resume", "fp16")]
+    calls += [("parity", name, precision) for name in CHECKED_MODELS for precision in PRECISIONS]
+    timed = [("step_time", name, "fp32") for name in BUILT_IN]
+    timed += [("step_time", "resnet18", "fp16"), ("step_time", "transformer", "bf16")]
+    alone = [*planned([("large_step_time", name) for name in estimate.STEPS], "native", 480, {})]
+    for target in TARGETS:
+        together += planned(calls, target)
+        alone += planned(timed, target, 120, {})
+    return together, alone
 
 
 def check(together, alone, budget):

@@ -4,7 +4,9 @@ It returns what it measured, and raises AssertionError if that is wrong or Skip 
 """
 
 import importlib
+import itertools
 import json
+import shutil
 import sys
 import tempfile
 import traceback
@@ -17,21 +19,26 @@ import numpy as np
 
 import onward
 from benchmarks.gpu.runner import FAILED, PASSED, RESULT, SKIPPED
-from benchmarks.gpu.timing import median_seconds, onward_step, torch_step
+from benchmarks.gpu.timing import large_steps, median_seconds, onward_step, torch_step
 from benchmarks.workloads import WORKLOADS
 from onward import models, nn, optim
 from onward.backends import find_device
+from onward.backends.cuda.fused import FusedCuda
 from onward.data import load_dataset
+from onward.ir import Graph
+from onward.ir.ops.kernel import KERNEL
 from onward.ir.ort import onnxruntime
 from onward.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from onward.runtime import Variable
 from onward.training.step import loss_scale
+from tests.backends.cuda.cases import model_and_batch
 from tests.kinks import away_from_kinks
 
 # Against the CPU in float32: the error of the loss, of the median weight's update, and of the worst one's.
 # The last is wide because rounding flips a few ReLUs and maxima. A missing or doubled update is off by 1.
 TOLERANCES = {"fp32": (1e-4, 0.01, 0.1), "fp16": (2e-3, 0.1, 0.6), "bf16": (1e-2, 0.2, 0.9)}
 _DATA_OF = {"mlp": "mlp", "cnn": "cnn", "lstm": "lstm", "transformer": "lstm"}  # else CIFAR's
+SANITIZER = "compute-sanitizer"
 
 
 class Skip(Exception):
@@ -75,8 +82,10 @@ def _two_steps(workload, device="cpu", precision="fp32"):
 
 
 def _trainer(model, optimizer, device, precision="fp32"):
+    """On a GPU, the variable ONWARD_TARGET chooses the target."""
+    target = "portable" if device == "cpu" else None
     return onward.Trainer(
-        model, "cross_entropy", optimizer, device=device, precision=precision, target="portable"
+        model, "cross_entropy", optimizer, device=device, precision=precision, target=target
     )
 
 
@@ -136,6 +145,36 @@ def _same_weights(weights, expected, other):
     return found
 
 
+def sanitizer(device, name):
+    """Small steps, which the command runs under compute-sanitizer."""
+    _need_gpu(device)
+    if not shutil.which(SANITIZER):
+        raise Skip(f"needs {SANITIZER} on the PATH")
+    from onward.backends.cuda.launcher.linking import Linker
+
+    numbers = itertools.count()
+
+    def link_exposed(linker, graph, link=Linker.link):
+        """It sees only whole allocations. An output of a session has one, and is not part of an arena."""
+        nodes = [node for node in graph.nodes if node.op == KERNEL]
+        buffers = dict.fromkeys(x for node in nodes for x in (*node.operands, *node.outputs) if x.node)
+        hidden = [x for x in buffers if x not in graph.outputs.values() and not x.made_by("Reshape")]
+        return link(
+            linker, Graph(graph.inputs, graph.outputs | {f"exposed {next(numbers)}": x for x in hidden})
+        )
+
+    # The self-check would have it watch ONNX Runtime's kernels too.
+    with (
+        mock.patch.object(Linker, "link", link_exposed),
+        mock.patch.object(FusedCuda, "receipt", lambda *_: None),
+    ):
+        for precision in ("fp32", "bf16"):
+            model, x, y = model_and_batch(name)
+            loss = float(_trainer(model, optim.Adam(clip_norm=1), device, precision).step(x, y))
+            assert np.isfinite(loss), f"the loss in {precision} is {loss}"
+    return f"{next(numbers)} buffers in allocations of their own"
+
+
 def nccl(device):
     """A communicator of one rank, which needs no MPI. Its sum is a copy."""
     _need_gpu(device)
@@ -188,10 +227,28 @@ def step_time(device, name, precision):
         steps.append(torch_step(workload, device, precision))
     except ImportError as error:
         absent = error
-    ours, *theirs = median_seconds(steps, workload, rounds=3, count=15)
+    ours, *theirs = median_seconds(steps, list(workload.batches()), rounds=3, count=15)
     if absent:
         raise Skip(f"Onward {ours * 1e3:.2f} ms, but nothing to compare with: {absent}")
     return f"Onward {ours * 1e3:.2f} ms, PyTorch {theirs[0] * 1e3:.2f} ms, ratio {theirs[0] / ours:.2f}"
+
+
+def large_step_time(device, name):
+    """One side after the other, so that a slow torch.compile costs only its own time."""
+    times = []
+    try:
+        for step, batch in large_steps(name, device):
+            times += [1e3 * median_seconds([step], [batch], rounds=3, count=15)[0]]
+            print(f"{times[-1]:.2f} ms")  # in case the next side runs out of time
+    except ImportError as error:
+        if not times:
+            raise
+        raise Skip(f"Onward {times[0]:.2f} ms, but nothing to compare with: {error}") from None
+    ours, eager, compiled = times
+    return (
+        f"Onward {ours:.2f} ms, PyTorch eager {eager:.2f} ms (ratio {eager / ours:.2f}), "
+        f"torch.compile {compiled:.2f} ms (ratio {compiled / ours:.2f})"
+    )
 
 
 def _need_gpu(device):

@@ -1,15 +1,16 @@
-"""A training step of Onward and of PyTorch eager on one device, and how they are timed."""
+"""A training step of Onward and of PyTorch on one device, and how they are timed."""
 
 import itertools
 import statistics
 import time
 
 import onward
+from benchmarks.gpu import estimate
+from benchmarks.workloads import SGD, WORKLOADS
 
 
-def median_seconds(steps, workload, rounds, count):
+def median_seconds(steps, batches, rounds, count):
     """For each of `steps`. They take turns, and the first round warms up."""
-    batches = list(workload.batches())
     times = [[seconds_per_step(step, batches, count) for step in steps] for _ in range(rounds + 1)][1:]
     return [statistics.median(side) for side in zip(*times, strict=True)]
 
@@ -39,17 +40,43 @@ def onward_step(workload, device, precision):
 
 def torch_step(workload, device, precision):
     torch = torch_for(device)
-    model, kind = workload.torch_model().to(device), torch.device(device).type
+    model = workload.torch_model().to(device)
     rule, settings = torch.optim.Adam if workload.uses_adam else torch.optim.SGD, workload.optimizer_settings
-    optimizer = rule(model.parameters(), fused=True, **settings)
+    return _torch_step(model, rule(model.parameters(), fused=True, **settings), device, precision)
+
+
+def large_steps(name, device):
+    """One of the steps that estimate.py counts, in bf16: Onward's, PyTorch eager's and torch.compile's."""
+    model, optimizer, *batch = estimate.STEPS[name]()
+    yield onward.Trainer(model, "cross_entropy", optimizer, device=device, precision="bf16").step, batch
+    torch = torch_for(device)
+    for prepare in (lambda twin: twin, torch.compile):
+        twin, optimizer = _large_twin(torch, name, device)
+        yield _torch_step(prepare(twin), optimizer, device, "bf16"), batch
+
+
+def _large_twin(torch, name, device):
+    from benchmarks.gpu.torch_bert import TorchBert
+
+    if name == "bert":
+        twin = TorchBert().to(device)
+        return twin, torch.optim.AdamW(twin.parameters(), 2e-5, fused=True)
+    twin = WORKLOADS[name].torch_model().to(device, memory_format=torch.channels_last)
+    return twin, torch.optim.SGD(twin.parameters(), fused=True, **SGD)
+
+
+def _torch_step(model, optimizer, device, precision):
+    torch = torch_for(device)
+    kind = torch.device(device).type
     scaler = torch.amp.GradScaler(kind, enabled=precision == "fp16")
     narrow = torch.float16 if precision == "fp16" else torch.bfloat16
 
-    def step(*batch):
-        x, y = (torch.from_numpy(array).to(device, non_blocking=True) for array in batch)
+    def step(inputs, target):
+        arrays = (*inputs, target) if isinstance(inputs, tuple) else (inputs, target)
+        *x, y = (torch.from_numpy(array).to(device, non_blocking=True) for array in arrays)
         optimizer.zero_grad()
         with torch.autocast(kind, narrow, enabled=precision != "fp32"):
-            loss = torch.nn.functional.cross_entropy(model(x), y)
+            loss = torch.nn.functional.cross_entropy(model(*x), y)
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()

@@ -19,12 +19,12 @@ def model_and_batch(name):
     return model, x, generator.integers(0, 3, 8)
 
 
-def first_step(name, device):
+def first_step(name, device, target="portable"):
     """The loss, and how far each weight has moved."""
     model, x, y = model_and_batch(name)
     before = model.state_dict()
     optimizer = optim.SGD(1, 0.9)
-    trainer = onward.Trainer(model, "cross_entropy", optimizer, device=device, target="portable")
+    trainer = onward.Trainer(model, "cross_entropy", optimizer, device=device, target=target)
     loss = float(trainer.step(x, y))
     return loss, {key: after - before[key] for key, after in model.state_dict().items()}
 

@@ -3,14 +3,19 @@
 import json
 import sys
 import time
+from functools import partial
 
+import numpy as np
 import pytest
+import torch
 
 from benchmarks.gpu import __main__ as gpu
 from benchmarks.gpu import checks as gpu_checks
+from benchmarks.gpu import estimate
 from benchmarks.gpu.runner import FAILED, PASSED, RESULT, SKIPPED, Check, run_checks
+from benchmarks.gpu.torch_bert import TorchBert
 from benchmarks.workloads import Workload
-from onward import models, nn
+from onward import models, nn, optim
 from tests.backends.cuda.stand_in import Session, stand_in_gpu
 from tests.backends.cuda.stand_in.runtime import Nccl
 
@@ -81,12 +86,57 @@ def test_step_times_stand_beside_pytorchs(outcome):
     assert status == PASSED and "Onward" in found and "PyTorch" in found
 
 
-def test_every_model_is_checked_in_every_precision_without_tf32():
+def test_every_model_is_checked_on_both_targets_in_every_precision_without_tf32():
     together, alone = gpu.planned_checks("cuda", ["*"])
     aliases = {"resnet18", "xceptionnet"}
-    wanted = {f"parity {name} {each}" for name in set(models.MODELS) - aliases for each in gpu.PRECISIONS}
-    assert wanted <= {check.name for check in together if check.environment["NVIDIA_TF32_OVERRIDE"] == "0"}
+    for target in ("native", "portable"):
+        wanted = {
+            f"parity {target} {name} {each}"
+            for name in set(models.MODELS) - aliases
+            for each in gpu.PRECISIONS
+        }
+        settings = {"NVIDIA_TF32_OVERRIDE": "0", "ONWARD_TARGET": target}
+        assert wanted <= {check.name for check in together if settings.items() <= check.environment.items()}
     assert all(callable(getattr(gpu_checks, check.name.split()[0])) for check in together + alone)
+
+
+def test_the_small_steps_run_under_the_sanitizer_if_there_is_one(outcome, monkeypatch, tmp_path):
+    def command():
+        return gpu.planned_checks("cuda", ["sanitizer * mlp"])[0][0].command
+
+    monkeypatch.setenv("ONWARD_TARGET", "native")
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", str(tmp_path))
+        assert command()[0] == sys.executable and outcome("sanitizer", "mlp")[0] == SKIPPED
+    (tmp_path / "compute-sanitizer").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    assert command()[:3] == ["compute-sanitizer", "--error-exitcode", "9"]
+    rows = np.ones((3, 4), np.float32), np.arange(3)
+    monkeypatch.setattr(gpu_checks, "model_and_batch", lambda name: (nn.Linear(4, 3), *rows))
+    status, found = outcome("sanitizer", "mlp")
+    assert status == PASSED and int(found.split()[0]) > 0, found
+
+
+SMALL_BERT = {"width": 8, "layers": 2, "heads": 2}
+
+
+def test_pytorchs_bert_is_onwards():
+    ours, theirs = estimate.Bert(**SMALL_BERT), TorchBert(**SMALL_BERT).eval()
+    theirs.load_state_dict({name: torch.from_numpy(array) for name, array in ours.state_dict().items()})
+    ids = np.array([[5, 9, 2, 0], [7, 3, 0, 0]])
+    inputs = ids, ids % 2, np.sign(ids)
+    np.testing.assert_allclose(ours(*inputs), theirs(*map(torch.from_numpy, inputs)).detach(), atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*brings no speed on the CPU")
+def test_a_large_step_is_timed_beside_eager_and_compiled_pytorch(outcome, monkeypatch):
+    ones, compiled = np.ones((2, 4), np.int64), []
+    step = estimate.Bert(**SMALL_BERT), optim.AdamW(), (ones, ones, ones), ones[:, 0]
+    monkeypatch.setitem(estimate.STEPS, "bert", lambda: step)
+    monkeypatch.setattr("benchmarks.gpu.torch_bert.TorchBert", partial(TorchBert, **SMALL_BERT))
+    monkeypatch.setattr(torch, "compile", lambda model: compiled.append(model) or model)
+    status, found = outcome("large_step_time", "bert", device="cpu")
+    assert status == PASSED and found.count(" ms") == 3 and len(compiled) == 1
 
 
 def script(name, code, seconds=60):

@@ -17,25 +17,32 @@ from tests.training.ranks import scenarios
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::onward.OnwardWarning")]
 
 MODELS = ["mlp", "cnn", "resnet", "xception", "lstm", "transformer"]
+on_both_targets = pytest.mark.parametrize("target", ["native", "portable"])
 
 
+@on_both_targets
 @pytest.mark.parametrize("name", MODELS)
-def test_a_step_agrees_with_the_cpus_and_leaves_no_node_there(name):
-    assert_same_step(first_step(name, "cuda"), first_step(name, "cpu"), 1e-3)
+def test_a_step_agrees_with_the_cpus_and_leaves_no_node_there(name, target):
+    assert_same_step(first_step(name, "cuda", target), first_step(name, "cpu"), 1e-3)
 
 
+@on_both_targets
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_learns_one_batch(name, precision):
+def test_a_model_learns_one_batch(name, precision, target):
     model, x, y = model_and_batch(name)
-    trainer = onward.Trainer(model, "cross_entropy", optim.Adam(1e-3), device="cuda", precision=precision)
+    trainer = onward.Trainer(
+        model, "cross_entropy", optim.Adam(1e-3), device="cuda", precision=precision, target=target
+    )
     losses = [trainer.step(x, y) for _ in range(200)]
     assert float(losses[-1]) < float(losses[0]) / 2
 
 
+@on_both_targets
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_replayed_and_staged_steps_train_as_the_cpus_do(tmp_path, accumulate):
-    runs = (mixed_use(make(device, accumulate=accumulate), tmp_path / device) for device in ("cuda", "cpu"))
+def test_replayed_and_staged_steps_train_as_the_cpus_do(tmp_path, accumulate, target):
+    sides = [("cuda", target), ("cpu", "portable")]
+    runs = (mixed_use(make(*side, accumulate=accumulate), tmp_path / side[0]) for side in sides)
     for actual, expected in zip(*runs, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
 

@@ -13,11 +13,11 @@ generator = np.random.default_rng(0)
 X, Y = generator.normal(size=(24, 64)).astype(np.float32), generator.integers(0, 3, 24)
 
 
-def make(device, **settings):
+def make(device, target="portable", **settings):
     onward.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.Dropout(0.2), nn.Linear(64, 3))
     return onward.Trainer(
-        model, "cross_entropy", optim.SGD(0.05, 0.9), device=device, target="portable", **settings
+        model, "cross_entropy", optim.SGD(0.05, 0.9), device=device, target=target, **settings
     )
 
 

@@ -146,7 +146,7 @@ def _nothing(graph):
 def stand_in_gpu(count=1, capability=(9, 0), driver_version=13000):
     runtime = Runtime()
     gpu = SimpleNamespace(runtime=runtime, driver=Driver(count, capability, driver_version), sessions=[])
-    gpu.libraries = Libraries(runtime)
+    gpu.libraries, gpu.structs = Libraries(runtime), []
     packages = {
         "cuda.bindings": SimpleNamespace(runtime=runtime),
         "nccl.bindings": SimpleNamespace(nccl=Nccl(runtime)),
@@ -155,6 +155,11 @@ def stand_in_gpu(count=1, capability=(9, 0), driver_version=13000):
     def session_for(*arguments, **options):
         gpu.sessions.append(Session(gpu, *arguments, **options))
         return gpu.sessions[-1]
+
+    def kept_struct(fields, struct=library.struct):
+        """Unlike a real run, a queued one reads its plans late, perhaps after its program has gone."""
+        gpu.structs.append(struct(fields))
+        return gpu.structs[-1]
 
     host = {
         "_driver": lambda: gpu.driver,
@@ -172,6 +177,7 @@ def stand_in_gpu(count=1, capability=(9, 0), driver_version=13000):
             mock.patch.object(onnxruntime, "get_available_providers", lambda: [probe.PROVIDER, *ON_CPU])
         )
         stack.enter_context(mock.patch.object(cubins, "compile_functions", gpu.libraries.compile_functions))
+        stack.enter_context(mock.patch.object(library, "struct", kept_struct))
         stack.enter_context(launching_into(gpu.libraries.functions))
         stack.enter_context(mock.patch.object(Variable, "any_mirrored", False))
         stack.enter_context(mock.patch.object(onnxruntime, "create_and_register_allocator_v2"))
