@@ -112,20 +112,17 @@ def _count_heads(x: Value) -> int:
 
 
 def _unrepeated(y: Value) -> Value:
-    """The matrices of `y` from before an Expand copied each of them for several consecutive heads."""
+    """The matrices of `y`, from before they were regrouped or copied for several consecutive heads."""
     node = y.made_by("Expand", "Reshape", "Transpose")
     if node is None or (x := node.operands[0]).ndim < 2:
         return y
-    found = y
     if node.op == "Transpose":
         swaps = split_transpose(y)[1] == (*range(y.ndim - 2), y.ndim - 1, y.ndim - 2)
-        found = _unrepeated(x).mT if swaps else y
-    elif x.shape[-2:] == y.shape[-2:]:
-        batch = [*[1] * (y.ndim - x.ndim), *x.shape[:-2]]
-        last = max((axis + 1 for axis, size in enumerate(batch) if size > 1), default=0)
-        if node.op == "Reshape" or tuple(batch[:last]) == y.shape[:last]:
-            found = _unrepeated(x)
-    return found if found.size < y.size else y
+        return _unrepeated(x).mT if swaps else y
+    batch = (1,) * (y.ndim - x.ndim) + x.shape[:-2]
+    kept = max((axis + 1 for axis, size in enumerate(batch) if size > 1), default=0)
+    keeps_order = node.op == "Reshape" or batch[:kept] == y.shape[:kept]
+    return _unrepeated(x) if keeps_order and x.shape[-2:] == y.shape[-2:] else y
 
 
 def _without_filled_rows(q: Value, mask: Value) -> Value:

@@ -12,7 +12,7 @@ from onward.ir.ops.attention import attend, band_mask, merge_heads, split_heads
 from onward.ir.ops.flash_attention import ATTENTION
 from onward.ir.ops.kernel import kernel_of
 from onward.ir.ops.random_mask import keep_mask
-from onward.ir.types import BFLOAT16, FLOAT32
+from onward.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from tests.backends.cpu import harness as cpu
 from tests.backends.cpu.lowerings.test_attention import nan_rows_zeroed, random_mask, softmax
 from tests.backends.fused.interpreter import run
@@ -214,9 +214,21 @@ def test_packed_projections_are_read_where_they_lie(tokens_first):
     assert cpu.kernel_names(assert_fuses(function, arrays, trained=1)) == [*KERNELS, "Concat"]
 
 
-def with_every_option(dtype, size, length=520):
-    shapes = operands((2, 2), length, length, size, size, (2, 1))
-    arrays = shapes | SEED | {"allowed": np.ones((2, 1, length, length), bool)}
+def test_keys_that_an_exporter_regroups_are_not_copied():
+    arrays = cpu.normal(np.random.default_rng(0), q=(2, 20, 16), k=(2, 24, 16), v=(2, 24, 16))
+
+    def function(*projected):
+        q, k, v = (split_heads(x, 2) for x in projected)
+        return merge_heads(softmax(q @ k.reshape((4, 24, 8)).mT.reshape((2, 2, 8, 24))) @ v)
+
+    assert cpu.kernel_names(assert_fuses(function, arrays)) == KERNELS
+
+
+def with_every_option(dtype, size, *, by_rows=True):
+    """With `by_rows`, the mask and dropout's multipliers are tiles. Without, they are vectors."""
+    length = 256 if by_rows else 520
+    arrays = operands((2, 2), length, length, size, size, (2, 1)) | SEED
+    arrays["allowed"] = np.ones((2, 1, length if by_rows else 1, length), bool)
 
     def function(q, k, v, seed, allowed):
         return attend(q, k, v, [allowed], dropout=lambda weights: dropped(weights, seed)).output
@@ -239,7 +251,7 @@ def test_the_kernels_compile():
 @pytest.mark.parametrize("capability", [80, 90, 120])
 @pytest.mark.parametrize("kind", ["bf16", "fp16", "tf32", "ieee"])
 def test_every_head_size_fits_into_shared_memory(kind, capability, monkeypatch):
-    """Below 512 keys, dropout reads a whole tile of multipliers, which is the most that a kernel holds."""
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0" if kind == "ieee" else "1")
-    dtype = {"bf16": BFLOAT16, "fp16": np.dtype(np.float16)}.get(kind, FLOAT32)
-    assert_fits([with_every_option(dtype, size, 256) for size in (5, 32, 64, 128, 256)], capability)
+    dtype = {"bf16": BFLOAT16, "fp16": FLOAT16}.get(kind, FLOAT32)
+    graphs = [with_every_option(dtype, size) for size in (5, 64, 128, 256)]
+    assert_fits([*graphs, with_every_option(dtype, 48, by_rows=False)], capability)
