@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from onward.ir import DType, Node
-from onward.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64
+from onward.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64
 from onward.passes.fusion.loops.expressions import CHECKED_INDEX
 
 TRITON_TYPES = {
+    FLOAT64: "tl.float64",
     FLOAT32: "tl.float32",
     BFLOAT16: "tl.bfloat16",
     FLOAT16: "tl.float16",
@@ -59,6 +60,7 @@ _INTEGERS = {
 }
 _FLOORED_MOD = "{0} % {1} + tl.where(({0} % {1} != 0) & (({0} < 0) ^ ({1} < 0)), {1}, 0)"
 _BY_DTYPE = {
+    FLOAT64: _NUMBERS | {"Div": "{0} / {1}"},  # which is rounded, in this dtype
     FLOAT32: _NUMBERS | _FLOATS,
     INT32: _NUMBERS | _INTEGERS,
     INT64: _NUMBERS | _INTEGERS,
@@ -93,8 +95,8 @@ def literal(number: np.generic) -> str:
     dtype = TRITON_TYPES[number.dtype]
     if number.dtype.kind in "biu":
         return f"tl.full((), {int(number.item())}, {dtype})"
-    real = float(number.item())
-    code = f"tl.full((), {real!r}, tl.float32)"
+    real, wide = float(number.item()), FLOAT64 if number.dtype == FLOAT64 else FLOAT32
+    code = f"tl.full((), {real!r}, {TRITON_TYPES[wide]})"
     if not math.isfinite(real) or repr(real) == "-0.0":  # Triton has no literals for these
         bits = int(np.float32(real).view(INT32))
         code = f"tl.full((), {bits}, tl.int32).to(tl.float32, bitcast=True)"

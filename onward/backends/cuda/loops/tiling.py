@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from onward.passes.fusion.loops.expressions import Step
 from onward.passes.fusion.loops.kernels import Nest
 
 MAX_ROW = 4096  # the longest row that a program holds in registers
@@ -46,9 +47,11 @@ class Tiling(NamedTuple):
         return 8 if elements >= _LOOPED_TILE else min(max(elements // 128, 1), 4)
 
 
-def count_parts(rows: int, results: int) -> int:
+def count_parts(step: Step) -> int:
     """Into how many partial results a reduction across rows is split, so that it fills the GPU."""
-    parts = min(rows // _MIN_ROWS_PER_PART, _MAX_PARTS, MAX_PARTIAL_SUMS // results)
+    results = step.result.size
+    rows, outer = step.size // results, results // step.access.runs[-1].size
+    parts = min(rows // _MIN_ROWS_PER_PART, _MAX_PARTS // outer, MAX_PARTIAL_SUMS // results)
     return _power_below(parts) if parts >= 4 else 1
 
 

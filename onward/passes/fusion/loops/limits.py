@@ -4,14 +4,14 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from onward.ir import DType, Node
+from onward.passes.fusion.loops.expressions import Step
 
 
 @dataclass(frozen=True, kw_only=True)
 class GridLimits:
     """For a backend whose kernel is one launch of many programs, which cannot wait for each other or fail."""
 
-    # Takes the number of terms and of results of a reduction across rows. Returns its number of parts.
-    count_parts: Callable[[int, int], int]
+    count_parts: Callable[[Step], int]  # of a reduction across rows
     max_row: int  # the longest row of a nest that reduces both along its rows and across them
     max_buffers: int  # in a kernel
 

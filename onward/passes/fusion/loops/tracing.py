@@ -138,7 +138,7 @@ class _Tracer:
     def _in_parts(self, step: Step) -> list[Step]:
         """Splits a reduction across rows. The parts of each result form a row, so its readers can join in."""
         size, grid = step.result.size, self._limits.grid
-        parts = grid.count_parts(step.size // size, size) if grid and step.across_rows else 1
+        parts = grid.count_parts(step) if grid and step.across_rows else 1
         if parts == 1:
             return [step]
         partials = placeholder(TensorType(FLOAT32, (parts, size)))

@@ -9,7 +9,7 @@ from onward.backends.cuda.loops import formulas, nests
 from onward.ir import op
 from onward.ir.ops.normalization import layer_norm, layer_norm_gradient
 from onward.ir.ops.random_mask import keep_mask
-from onward.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64
+from onward.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64
 from onward.passes.fusion.loops import kernels as loop_kernels
 from onward.runtime.in_place import order_writes_last
 from tests.backends.cpu import harness as cpu
@@ -60,6 +60,8 @@ def integers():
             i.astype(np.uint8),
         ]
         casts += [t.astype(BFLOAT16), i.astype(BFLOAT16), x.astype(FLOAT16).astype(INT32), j.astype(FLOAT32)]
+        exact = j.astype(FLOAT64)
+        casts += [op.Min(exact / 3 - exact * 0.1, math.inf), x.astype(FLOAT64).astype(INT64)]
         others = [op.Where(keep, op.Min(wide, j), -(2**63)), abs(small), op.Sign(small), -i, op.Relu(i)]
         return [wide, draws, keep, keep.equal(t), *quotients, *casts, *others]
 
