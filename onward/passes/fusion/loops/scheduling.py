@@ -12,6 +12,7 @@ from onward.passes.fusion.loops.limits import GridLimits, LoopLimits
 from onward.passes.fusion.loops.tracing import buffer_of
 
 _LOOK_BACK = 16  # a step that is moved to a much earlier nest would hold its memory for longer
+_FAR_LOOK_BACK = 1024  # past the same step for every other weight, as in loss scaling
 
 
 def schedule_steps(graph: Graph, work: Iterable[Step | Node], limits: LoopLimits) -> list[list[Nest] | Node]:
@@ -87,11 +88,14 @@ class _Order:
         """
         shared = {load.buffer for load in step.loads if 2 * load.access.footprint >= step.size}
         reads, held_back = {load.buffer for load in step.loads}, False
-        for unit in self.units[: -_LOOK_BACK - 1 : -1]:
+        takes_no_memory = step.reduction or step.result in self._replaces
+        look_back = _FAR_LOOK_BACK if self._limits.grid and takes_no_memory else _LOOK_BACK
+        for unit in self.units[: -look_back - 1 : -1]:
             if isinstance(unit, Nest) and self.round[unit] == round_:
                 related = not reads.isdisjoint(unit.steps) or not shared.isdisjoint(unit.reads)
-                if self._limits.grid and step.size <= self._limits.small_size:  # saves a launch
-                    related |= any(self._producers.get(x) in self.follows[unit] for x in reads)
+                if self._limits.grid and step.reduction and step.size <= self._limits.small_size:
+                    # Partial sums from one nest are finished together, so that what reads them all can join.
+                    related |= any(self._producers.get(x) in self.follows[unit] for x in shared)
                 can_meet = not held_back or unit not in self._awaited
                 if related and can_meet and self._has_room(unit, step) and (fitted := unit.fitted(step)):
                     unit.add(fitted)

@@ -103,6 +103,15 @@ def test_the_updates_of_many_weights_share_a_few_launches():
     assert launches(40) <= 8  # for 80 weights, each with two averages and a count
 
 
+def test_loss_scaling_and_clipping_take_one_more_pass_over_the_gradients():
+    model = nn.Sequential(*(nn.Linear(100, 100, bias=False) for _ in range(40)))
+    batch = np.ones((4, 100), np.float32), np.zeros(4, np.int64)
+    (graph,) = final_graphs(FUSED, model, optim.AdamW(clip_norm=1), *batch, "fp16")
+    touched = [x for node in graph.nodes if kernel_of(node) for x in (*node.operands, *node.outputs)]
+    # For each weight: its cast, the gradient's sums, and an update that reads four tensors and writes three.
+    assert sum(x.size == 100 * 100 for x in touched) == 40 * (2 + 1 + 7)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("capability", [80, 90, 120])
 @pytest.mark.parametrize("name", MODELS)
