@@ -51,27 +51,25 @@ def _fit_one_launch(nests: Sequence[Nest], max_nests: int, grid: GridLimits) -> 
 
 
 def _late_levels(graph: Graph, follows: Mapping[Unit, Set[Unit]], small_size: int) -> dict[Unit, int]:
-    """The units that can run at the end, each with the longest chain of units that must follow it.
-
-    Waiting keeps a unit's operands alive, so they must be small, or no larger than the state that it writes.
-    """
-    new_state = set(map(buffer_of, graph.updates.values()))
-    alive = set(graph.inputs.values())
+    """The units that can run at the end, each with the longest chain of units that must follow it."""
+    alive = {*graph.inputs.values(), *map(buffer_of, graph.updates.values())}
     followers: dict[Unit, list[Unit]] = defaultdict(list)
     levels: dict[Unit, int] = {}
     for unit, before in reversed(list(follows.items())):
-        if all(follower in levels for follower in followers[unit]):
-            written = [y.size for y in _results(unit) if y in new_state or y in alive]
-            is_nest = isinstance(unit, Nest)
-            largest = max([small_size, *written]) if is_nest else 1
-            if all(x.size <= largest or x.static or (is_nest and x in alive) for x in _reads(unit)) and (
-                isinstance(unit, Nest) or not is_collective(unit)
-            ):
-                levels[unit] = 1 + max((levels[follower] for follower in followers[unit]), default=0)
-                alive.update(_reads(unit))
+        if all(follower in levels for follower in followers[unit]) and _can_wait(unit, alive, small_size):
+            levels[unit] = 1 + max((levels[follower] for follower in followers[unit]), default=0)
+            alive.update(_reads(unit))
         for earlier in before:
             followers[earlier].append(unit)
     return levels
+
+
+def _can_wait(unit: Unit, alive: Set[Value], small_size: int) -> bool:
+    """Waiting keeps the operands in memory. That must cost little, next to what is `alive` at the end."""
+    if isinstance(unit, Node):  # such as the Concat of every gradient's norm
+        return not is_collective(unit) and all(x.size <= 1 or x.static for x in unit.operands)
+    largest = max([small_size, *(y.size for y in unit.steps if y in alive)])
+    return all(x.size <= largest or x.static or x in alive for x in _reads(unit))
 
 
 def _early_levels(follows: Mapping[Unit, Set[Unit]], small_size: int) -> dict[Unit, int]:
@@ -87,7 +85,3 @@ def _early_levels(follows: Mapping[Unit, Set[Unit]], small_size: int) -> dict[Un
 
 def _reads(unit: Unit) -> Iterable[Value]:
     return unit.reads - unit.steps.keys() if isinstance(unit, Nest) else map(buffer_of, unit.operands)
-
-
-def _results(unit: Unit) -> Iterable[Value]:
-    return unit.steps if isinstance(unit, Nest) else unit.outputs
