@@ -3,5 +3,3 @@
 from onward.backends.backend import Backend
 from onward.backends.choice import BackendChoice, find_device
 from onward.backends.portable import PORTABLE, STANDARD
-
-__all__ = ["PORTABLE", "STANDARD", "Backend", "BackendChoice", "find_device"]

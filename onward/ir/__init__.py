@@ -8,31 +8,3 @@ from onward.ir.graph import Graph, Rewrite, ancestors
 from onward.ir.ops.window import Window
 from onward.ir.types import Array, DType, Shape, TensorType, inverse_permutation, type_of
 from onward.ir.writing import to_model, to_proto
-
-__all__ = [
-    "Array",
-    "DType",
-    "Graph",
-    "Node",
-    "Operand",
-    "Rewrite",
-    "Shape",
-    "TensorType",
-    "Value",
-    "Window",
-    "ancestors",
-    "array_of",
-    "constant",
-    "emit",
-    "full",
-    "ints_of",
-    "inverse_permutation",
-    "op",
-    "placeholder",
-    "replay",
-    "scalar_of",
-    "scope",
-    "to_model",
-    "to_proto",
-    "type_of",
-]

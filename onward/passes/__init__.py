@@ -16,30 +16,3 @@ from onward.passes.precision import mix_precision, round_operands, widen_without
 from onward.passes.recompute import drop_marks, recompute
 from onward.passes.schedule import schedule
 from onward.passes.simplify import simplify
-
-__all__ = [
-    "LEAN",
-    "MemoryPlan",
-    "buckets",
-    "cut",
-    "describe_collectives",
-    "drop_marks",
-    "dumped",
-    "dumping_passes",
-    "expand_own_ops",
-    "fall_back_to_float32",
-    "fuse_gemms",
-    "gradients",
-    "lower",
-    "mix_precision",
-    "order_collectives",
-    "prepare",
-    "recompute",
-    "round_operands",
-    "schedule",
-    "simplify",
-    "sink_transposes",
-    "split_long_sums",
-    "widen_at_use",
-    "widen_without_kernel",
-]

@@ -6,18 +6,3 @@ from onward.runtime.locking import exclusive, exclusively
 from onward.runtime.memory import explaining_out_of_memory
 from onward.runtime.program import Program, Segment, Stage
 from onward.runtime.variable import Variable
-
-__all__ = [
-    "CPU",
-    "Device",
-    "Program",
-    "Segment",
-    "Stage",
-    "Variable",
-    "World",
-    "count_threads",
-    "current_world",
-    "exclusive",
-    "exclusively",
-    "explaining_out_of_memory",
-]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from onward.backends.backend import Backend
 
 # Importing a module registers its lowerings.
-from onward.backends.portable import (  # noqa: F401
+from onward.backends.portable import (
     attention,
     convolution,
     normalization,

@@ -1,6 +1,7 @@
 """Reading ONNX graphs of any opset into the IR."""
 
-from onward.ir.reading.opsets import (  # noqa: F401 (importing a module registers its importers)
+# Importing a module registers its importers.
+from onward.ir.reading.opsets import (
     attention,
     contrib,
     control,
@@ -15,5 +16,3 @@ from onward.ir.reading.opsets import (  # noqa: F401 (importing a module registe
     sequences,
 )
 from onward.ir.reading.reader import Reader, SourceNode, importer
-
-__all__ = ["Reader", "SourceNode", "importer"]

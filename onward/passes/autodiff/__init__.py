@@ -3,5 +3,3 @@
 from onward.passes.autodiff import rules
 from onward.passes.autodiff.engine import active_nodes, decompose, gradients
 from onward.passes.autodiff.registry import is_differentiable
-
-__all__ = ["active_nodes", "decompose", "gradients", "is_differentiable", "rules"]

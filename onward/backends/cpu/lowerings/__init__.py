@@ -1,9 +1,6 @@
 """Lowers ops to calls of C kernels. Importing a module registers its lowerings."""
 
-# ruff: noqa: F401
 from onward.backends.cpu.lowerings import attention, convolution, lstm, normalization, pooling, segments
 from onward.backends.cpu.lowerings.concat import lower_concats
 from onward.backends.cpu.lowerings.matmul import lower_matmuls
 from onward.backends.cpu.lowerings.registry import lowering
-
-__all__ = ["lower_concats", "lower_matmuls", "lowering"]

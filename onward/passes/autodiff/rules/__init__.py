@@ -3,7 +3,7 @@
 In every rule, `g` is the cotangent of the output and `y` is the output.
 """
 
-from onward.passes.autodiff.rules import (  # noqa: F401
+from onward.passes.autodiff.rules import (
     arithmetic,
     control,
     determinant,

@@ -1,6 +1,6 @@
 """The rules of the ops that make up a neural network's layers."""
 
-from onward.passes.autodiff.rules.nn import (  # noqa: F401
+from onward.passes.autodiff.rules.nn import (
     activation,
     attention,
     convolution,
