@@ -4,15 +4,16 @@ import io
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
 from onward.cli import options as o
-from onward.cli import ranks
 from onward.cli.flags import flag, flattened, out_flag
-from onward.errors import OnwardError, OnwardWarning
+from onward.errors import OnwardError, OnwardWarning, printable
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -20,6 +21,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+# The arguments of this command, with which the workers are started too.
+_command_line: ContextVar[list[str]] = ContextVar("command_line")
 
 
 def _command(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -34,7 +37,9 @@ def train(options: o.TrainOptions) -> None:
     A pretrained file gets a recipe for fine-tuning, unless you name an optimizer, a rate or a momentum.
     """
     if options.ranks.workers is not None:
-        ranks.become_workers(options.ranks.workers)
+        from onward.runtime.distributed.launch import become_workers
+
+        become_workers(options.ranks.workers, _command_line.get())
 
     from onward.cli.jobs import training
 
@@ -86,7 +91,7 @@ def export(
     """Write a model or a run as an .onnx file, or its weights as safetensors."""
     from onward.cli.jobs import files, sources
 
-    files.export_model(sources.ModelSource(model, tuning, seed), data, reading, out)
+    files.export_model(sources.ModelSource(model, tuning, reading, seed), data, out)
 
 
 @_command("grad")
@@ -137,28 +142,44 @@ def _root(
     """Train ONNX models. Start with: onward train cnn digits"""
 
 
-def _run(arguments: Sequence[str] | None) -> None:
-    try:
-        app(arguments, prog_name="onward")
-    except Exception as error:
-        from onward.runtime.memory import as_out_of_memory
-
-        if explained := as_out_of_memory(error):
-            raise explained from None
-        raise
-
-
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Exits with 0 when done, 2 for the user's mistake, 128 + N after signal N, and otherwise 1."""
-    ranks.command_line.set(list(sys.argv[1:] if arguments is None else arguments))
+    _command_line.set(list(sys.argv[1:] if arguments is None else arguments))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack letters of the user's text
     with warnings.catch_warnings():
         warnings.simplefilter("default", OnwardWarning)
-        warnings.showwarning = ranks.show_warning
+        warnings.showwarning = show_warning
         try:
-            _run(arguments)
-        except OnwardError as error:
-            ranks.show_error(str(error), 2)
+            app(arguments, prog_name="onward")
+        except Exception as error:
+            from onward.runtime.memory import as_out_of_memory
+
+            if not isinstance(mistake := as_out_of_memory(error) or error, OnwardError):
+                raise
+            _show_error(str(mistake), 2)
             sys.exit(2)
     sys.exit(0)
+
+
+def _show_error(message: str, code: int) -> None:
+    """Prints the error once if all ranks have it. If only this rank has it, the others are aborted."""
+    from onward.runtime import World, current_world
+
+    world = World()
+    with suppress(OnwardError):  # the error may be that there is no MPI
+        world = current_world()
+    world.report_failure(message, code, lambda text: _say(f"error: {text}"))
+
+
+def show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    from onward.runtime import current_world
+
+    if current_world().global_rank == 0:
+        _say(f"warning: {message}")
+
+
+def _say(line: str) -> None:
+    from onward.training.display import plain_console
+
+    plain_console(stderr=True).print(printable(line))

@@ -171,7 +171,7 @@ def as_target(labels: Array, classes: Classes, request: Request) -> tuple[Array,
     if classes.count > 2:
         raise DataError(
             f"The labels name {classes.count} classes, but the loss takes numbers or two classes. "
-            "Use --loss cross_entropy."
+            "Write them as numbers, or give --task classify --loss cross_entropy."
         )
     return labels.astype(np.float32).reshape(len(labels), -1), None
 

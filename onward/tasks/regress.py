@@ -54,10 +54,9 @@ def predict_numbers(predictor: Predictor, samples: Samples) -> Iterator[Array]:
             yield output
             continue
         # float64 holds a large mean, and the rounding drops digits that the float32 output never had.
+        wide = output.reshape(len(output), -1).astype(np.float64)
         values = [
             (numbers * column.std + column.mean).round(7 - math.floor(math.log10(column.std)))
-            for numbers, column in zip(
-                output.reshape(len(output), -1).astype(np.float64).T, columns, strict=True
-            )
+            for numbers, column in zip(wide.T, columns, strict=True)
         ]
         yield np.stack(values, axis=1).reshape(output.shape)

@@ -19,7 +19,7 @@ from onward.data.request import Request
 from onward.data.text import decode_text, split_lines
 from onward.data.tokenizer import TokenRows
 from onward.data.unused import warn_unused
-from onward.errors import DataError, OnwardError
+from onward.errors import DataError
 from onward.frontend.imported.files.saving import writing
 from onward.frontend.losses import Loss
 from onward.frontend.nn.module import Module
@@ -75,6 +75,8 @@ class Task(ABC):
     targets: ClassVar[Targets]
     # The losses by the names that `--loss` takes. The first is the default.
     losses: ClassVar[Mapping[str, Callable[..., Loss]]]
+    # The kinds of file that `write` takes.
+    suffixes: ClassVar[tuple[str, ...]] = tuple(WRITERS)
 
     @abstractmethod
     def suits(self, clues: Clues) -> bool:
@@ -137,11 +139,9 @@ class Task(ABC):
         """Runs the model, and turns its output into one answer for each row."""
 
     def write(self, answers: Table, out: Path) -> None:
-        if (write := WRITERS.get(out.suffix.lower())) is None:
-            raise OnwardError(f"Cannot tell what to write into {out}. End its name in .csv, .jsonl or .npy.")
         with writing(out) as file:
             text = io.TextIOWrapper(file, "utf-8", "replace", newline="")
-            write(answers, text)
+            WRITERS[out.suffix.lower()](answers, text)
             text.detach()
 
 

@@ -61,6 +61,11 @@ def test_regression_answers_with_numbers(onward):
     np.testing.assert_allclose(found, library.load("run/model.onnx")(x[:2]), atol=1e-6)
 
 
+def test_an_unknown_kind_of_answers_is_refused_before_the_data_is_read(refusal, digits_run):
+    message = refusal("predict", digits_run, "missing.npz --out answers.xlsx")
+    assert "answers.xlsx. End its name in .csv, .jsonl or .npy." in message
+
+
 def test_a_binary_model_answers_with_a_label(onward):
     x = np.random.default_rng(0).normal(size=(40, 3))
     np.savez("rows.npz", x=x, y=x[:, 0] > 0)

@@ -116,6 +116,12 @@ def test_a_named_task_overrules_the_guess_in_all_commands(onward, refusal, label
     assert "task     regress\n" in onward("compile run grade.csv").out
     assert "mse, Adam" in onward("compile mlp grade.csv --task regress").out
     assert "trained with mse" in refusal("predict run grade.csv --task classify")
+    assert list(table(onward("predict run grade.csv --task classify --raw").out)[0]) == ["row", "output"]
+
+
+def test_the_advice_for_words_that_cannot_be_regressed_works(onward, refusal, labels):
+    advice = refusal("train mlp name.csv --task regress").rpartition(" give ")[2].rstrip(".\n")
+    assert "task     classify\n" in onward("train mlp name.csv --task regress", advice, QUICK).out
 
 
 @pytest.mark.parametrize(("flag", "task"), [("--task multilabel", "multilabel"), ("", None)])

@@ -8,7 +8,8 @@ import onnx
 import pytest
 
 import onward
-from onward.cli import main, ranks
+from onward.cli import main
+from onward.cli.app import show_warning
 from tests.launching import PATIENCE, ROOT
 
 ESCAPE = "\x1b]0;title\x07\x9b2J"
@@ -51,7 +52,7 @@ def test_names_in_errors_and_warnings_cannot_steer_the_terminal(tmp_path, capsys
     assert SPELLED in str(raised.value)
     with pytest.warns(onward.OnwardWarning) as caught:
         warnings.warn(ESCAPE, onward.OnwardWarning, stacklevel=1)
-    ranks.show_warning(UserWarning(ESCAPE))
+    show_warning(UserWarning(ESCAPE))
     assert (str(caught[0].message), capsys.readouterr().err) == (SPELLED, f"warning: {SPELLED}\n")
 
 

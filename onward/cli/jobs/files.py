@@ -7,7 +7,6 @@ from pathlib import Path
 from onward.cli.flags import given
 from onward.cli.jobs.objective import Preferences
 from onward.cli.jobs.sources import ModelSource, model_file
-from onward.cli.options import DataOptions
 from onward.data.readers.files import warn
 from onward.errors import OnwardError
 from onward.frontend.export import export
@@ -20,26 +19,26 @@ from onward.training.display import plain_console
 from onward.training.preparation.card import Card
 
 
-def export_model(source: ModelSource, data_name: str | None, reading: DataOptions, out: Path | None) -> None:
+def export_model(source: ModelSource, data_name: str | None, out: Path | None) -> None:
     out = out or Path(f"{source.name}.onnx")
     if out.suffix.lower() not in (".onnx", ".safetensors"):
         raise OnwardError(f"Cannot tell what to write into {out}. End its name in .onnx or .safetensors.")
     _refuse_overwrite(source.path, out)
     task, data = None, None
     if data_name is not None:
-        task, data = Preferences().read(DataSource(data_name, source.request(reading)))
-    model = source.build(data.info if data else None, reading)
+        task, data = Preferences().read(DataSource(data_name, source.request()))
+    model = source.build(data.info if data else None)
     weights_alone = out.suffix.lower() == ".safetensors"
-    _warn_unused(source, reading, has_data=data is not None, weights_alone=weights_alone)
+    _warn_unused(source, has_data=data is not None, weights_alone=weights_alone)
     if weights_alone:
         save_weights(model, out)
     elif task and data:
         split = source.card.info and source.card.info.split  # it stays that of the training data
-        card = source.card_for(replace(data.info, split=split or None), reading)
+        card = source.card_for(replace(data.info, split=split or None))
         example = task.prepare(data.train, model, card, data.name).take([0]).inputs
         export(model, out, example=example, metadata=card.to_metadata())
     elif isinstance(model, ImportedModel):
-        card = source.card_for(source.card.info, reading)
+        card = source.card_for(source.card.info)
         export(model, out, metadata=None if card == Card() else card.to_metadata())
     else:
         raise OnwardError(
@@ -48,8 +47,8 @@ def export_model(source: ModelSource, data_name: str | None, reading: DataOption
     plain_console().print(f"Wrote {out}.")
 
 
-def _warn_unused(source: ModelSource, reading: DataOptions, *, has_data: bool, weights_alone: bool) -> None:
-    for name, value in given(reading).items():
+def _warn_unused(source: ModelSource, *, has_data: bool, weights_alone: bool) -> None:
+    for name, value in given(source.reading).items():
         flag = f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
         is_stored = name in ("mean", "std") or (name == "image_size" and not source.builtin)
         if is_stored and weights_alone:

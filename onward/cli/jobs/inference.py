@@ -40,15 +40,12 @@ def evaluate(options: EvalOptions) -> None:
     stored, preferences = source.card.info, Preferences.of(source.card, options.task, options.loss)
     # --limit counts the rows that are scored, but the split of training is found only with all its rows.
     limit = reading.limit and reading.limit + (stored.split.rows if stored and stored.split else 0)
-    files = DataSource(
-        options.data, preferences.request(replace(source.request(reading), limit=limit), stored)
-    )
+    files = DataSource(options.data, preferences.request(replace(source.request(), limit=limit), stored))
     task, whole = preferences.read(files)
     data = split_as_in_training(whole, stored)
-    model = source.build(task.model_info(data, preferences.loss), reading)
+    model = source.build(task.model_info(data, preferences.loss))
     objective = preferences.decide(files, stored or data.info, output_width(model))
-    card = source.card_for(data.info, reading)
-    rows = objective.task.prepare(data.val or data.train, model, card, options.data)
+    rows = objective.task.prepare(data.val or data.train, model, source.card_for(data.info), options.data)
     rows = rows.head(reading.limit or len(rows))
     trainer = Trainer(
         model,
@@ -64,11 +61,8 @@ def evaluate(options: EvalOptions) -> None:
     metrics = objective.task.metrics(score, data.info, objective.loss)
     skipped = len(data.train) if data.val and not whole.val else 0
     if options.as_json:
-        result = {
-            "rows": len(rows),
-            "loss": score.loss if math.isfinite(score.loss) else None,
-            "accuracy": None,
-        }
+        loss = score.loss if math.isfinite(score.loss) else None
+        result = {"rows": len(rows), "loss": loss, "accuracy": None}
         result |= {metric.name: metric.value for metric in metrics}
         line = json.dumps(result | {"training_rows_left_out": skipped} if skipped else result)
     else:
@@ -82,16 +76,21 @@ def predict(options: PredictOptions) -> None:
     source, reading, device, out = _open_trained(options), options.reading, options.device, options.out
     if out and out.exists() and Path(options.data).exists() and out.samefile(options.data):
         raise OnwardError(f"{out} is the data itself. Choose another name for the answers.")
-    task = _known_task(source.card, options.task)
-    files = DataSource(options.data, replace(source.request(reading), labelled=False))
-    # The tasks that `infer_task` can find all read their rows alike.
+    task = _known_task(source.card, options)
+    files = DataSource(options.data, replace(source.request(), labelled=False))
+    # The tasks that `infer_task` can find all read their rows and write their answers alike.
+    known = (task if task and not options.raw else Regress()).suffixes
+    if out and out.suffix.lower() not in (*known, ".npy"):
+        raise OnwardError(
+            f"Cannot tell what to write into {out}. End its name in {', '.join(known)} or .npy."
+        )
     rows, info, origins = (task or Regress()).read_unlabelled(files)
     if reading.limit:
         rows = rows.head(reading.limit)
-    model = source.build(info, reading)
+    model = source.build(info)
     card = source.card if source.path else Card(info if info.classes else None)
     task = task or infer_task(card, output_width(model), names_classes=bool(getattr(model, "classes", None)))
-    rows = task.prepare(rows, model, source.card_for(info, reading), options.data)
+    rows = task.prepare(rows, model, source.card_for(info), options.data)
     choice = BackendChoice(device.target, find_device(device.name), count_threads(device.threads))
     batch_size = options.batch_size or inference_batch_size(rows)
     predictor = Predictor(model, None if options.raw else card.info, choice, batch_size)
@@ -109,7 +108,7 @@ def predict(options: PredictOptions) -> None:
 
 
 def _open_trained(options: InferenceOptions) -> ModelSource:
-    source = ModelSource(options.model, ModelOptions(weights=options.weights))
+    source = ModelSource(options.model, ModelOptions(weights=options.weights), options.reading)
     if source.builtin and not options.weights:
         raise OnwardError(
             f"{source.builtin} has no trained weights. Give a run's folder, its model.onnx, or --weights."
@@ -117,10 +116,10 @@ def _open_trained(options: InferenceOptions) -> ModelSource:
     return source
 
 
-def _known_task(card: Card, name: str | None) -> Task | None:
+def _known_task(card: Card, options: PredictOptions) -> Task | None:
     """The task that the user names, or else the one that the model has stored."""
-    task = find_task(known) if (known := name or card.task) else None
-    if task and card.loss and card.loss not in task.losses:
+    task = find_task(known) if (known := options.task or card.task) else None
+    if task and card.loss and card.loss not in task.losses and not options.raw:
         raise OnwardError(
             f"The model was trained with {card.loss}, so its output does not fit the task {task.name}. "
             "Leave out --task, or give --raw for the output as it is."

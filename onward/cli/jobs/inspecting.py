@@ -5,8 +5,7 @@ import math
 from dataclasses import asdict
 
 from onward.cli.jobs import summary
-from onward.cli.jobs.sources import model_file
-from onward.cli.jobs.tuning import tune
+from onward.cli.jobs.sources import model_file, tune
 from onward.cli.options import ModelOptions
 from onward.frontend.imported.inspection import Inspection, WeightInfo, inspect
 from onward.frontend.imported.model import ImportedModel

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -52,31 +52,34 @@ class Job:
 def set_up(options: TrainOptions, *, automatic: bool) -> Job:
     """With `automatic`, a pretrained file gets the fine-tuning recipe and the batch size follows the data."""
     step = options.step
-    source = ModelSource(step.model, step.tuning, step.seed)
+    source = ModelSource(step.model, step.tuning, step.reading, step.seed)
     preferences = Preferences.of(source.card, step.task, step.loss)
     name = f"{source.name}-{name_of(step.data)}"
     folder = _run_folder(name, options.run)
     notes = _choices(source, step, folder if options.run.resume else None, automatic=automatic)
 
-    reading = source.with_files_beside(step.data, step.reading, fine_tunes=notes["recipe"])
-    request = replace(
-        source.request(reading), augment=options.splits.augment, old_guesses=notes["old_guesses"]
-    )
+    source.use_files_beside(step.data, fine_tunes=notes["recipe"])
+    request = replace(source.request(), augment=options.splits.augment, old_guesses=notes["old_guesses"])
     files = DataSource(step.data, preferences.request(request))
     task, data = _read_splits(files, preferences, options.splits)
 
-    model = source.build(task.model_info(data, preferences.loss), reading)
+    model = source.build(task.model_info(data, preferences.loss))
     objective = preferences.decide(files, data.info, output_width(model))
-    task, card = objective.task, objective.stored_in(source.card_for(data.info, reading))
+    task, card = objective.task, objective.stored_in(source.card_for(data.info))
     recipes = task.recipes(source.builtin, data.info, fine_tunes=notes["recipe"])
     trainer = _make_trainer(model, objective.make_loss(), make_optimizer(step.optimizer, recipes), options)
-    found = list(summary.of_reading(data, files.request, reading.tokenizer != step.reading.tokenizer))
+    found = list(summary.of_reading(data, files.request, request.tokenizer != step.reading.tokenizer))
     if notes["recipe"]:
         for statistic in moving_statistics(model):
             statistic.frozen = True  # `fit` would do it, but the summary and the probe come first
-        if data.info.kind == "image":
-            card, line = _choose_pixel_scale(trainer, data, card, source, step, notes)
-            found.insert(0, ("pixels", line))
+    if notes["recipe"] and data.info.kind == "image":
+        if card.mean or card.std or source.card.info:
+            reason = "as the flags say" if step.reading.mean or step.reading.std else "as it was trained"
+            line = f"{Convention(card.mean, card.std)}: {reason}"
+        else:
+            with suggesting_image_size(model, data):
+                card, line = with_convention(stepper_of(trainer), data.train, card, step.data, notes)
+        found.insert(0, ("pixels", line))
 
     train = task.prepare(data.train, model, card, step.data)
     val = data.val and task.prepare(data.val, model, card, options.splits.val or step.data)
@@ -127,9 +130,8 @@ def _choices(
 def _read_splits(files: DataSource, preferences: Preferences, splits: SplitOptions) -> tuple[Task, Dataset]:
     task, data = preferences.read(files)
     if splits.val is None:
-        return task, data if splits.val_split is None else hold_out(
-            data, splits.val_split, files.request.like
-        )
+        share = splits.val_split
+        return task, data if share is None else hold_out(data, share, files.request.like)
     if splits.val_split is not None:
         warn_unused("val_split", "--val")
     # For a .npy file, --label names the file of the training labels. The held-out ones are found by name.
@@ -158,22 +160,6 @@ def _make_trainer(model: Module, loss: Loss, optimizer: Optimizer, options: Trai
         spars=ranks.spars,
         sync_batchnorm=ranks.sync_batchnorm,
     )
-
-
-def _choose_pixel_scale(
-    trainer: Trainer,
-    data: Dataset,
-    card: Card,
-    source: ModelSource,
-    step: StepOptions,
-    notes: Mapping[str, Any],
-) -> tuple[Card, str]:
-    """Returns the card with the mean and std that the pretrained file expects, and a line that says why."""
-    if card.mean or card.std or source.card.info:
-        reason = "as the flags say" if step.reading.mean or step.reading.std else "as it was trained"
-        return card, f"{Convention(card.mean, card.std)}: {reason}"
-    with suggesting_image_size(trainer.model, data):
-        return with_convention(stepper_of(trainer), data.train, card, step.data, notes)
 
 
 def _shrunk_batch_size(size: int, rows: int) -> int:

@@ -1,4 +1,4 @@
-"""Opens what the user gave as MODEL."""
+"""Opens what the user gave as MODEL, and changes it as the flags say."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -8,17 +8,17 @@ from pathlib import Path
 
 from onward import models
 from onward.cli.jobs.factory import call_factory, is_python
-from onward.cli.jobs.tuning import tune
 from onward.cli.options import DataOptions, ModelOptions
 from onward.data import DataInfo
 from onward.data.load import form_of
 from onward.data.readers.files import warn
 from onward.data.request import Needs, Request
 from onward.errors import ModelError, OnwardError
-from onward.frontend.imported.model import ImportedModel, load
+from onward.frontend.imported.model import ImportedModel, load, new_head_of
 from onward.frontend.imported.pretrained import is_pretrained
 from onward.frontend.nn.init import manual_seed
 from onward.frontend.nn.module import Module
+from onward.frontend.weights import load_weights
 from onward.models.catalog import takes_text
 from onward.training.checkpoint.run_folder import CHECKPOINT_FOLDER, MODEL_FILE
 from onward.training.preparation.card import Card, card_of, without_labels
@@ -30,12 +30,12 @@ from onward.training.preparation.needs import input_specs, needs_of
 class ModelSource:
     """A file is loaded at once, since it says how to read the data. Other models are sized from the data."""
 
-    def __init__(self, source: str, tuning: ModelOptions, seed: int = 0) -> None:
+    def __init__(self, source: str, tuning: ModelOptions, reading: DataOptions, seed: int = 0) -> None:
         manual_seed(seed)
         self.builtin = source.lower() if source.lower() in models.MODELS else None
         self.path: Path | None = None
         self.card = Card()
-        self._source, self._tuning = source, tuning
+        self._source, self._tuning, self.reading = source, tuning, reading
         self._file: ImportedModel | None = None
         if self.builtin or is_python(source):
             if tuning.cut:
@@ -55,26 +55,24 @@ class ModelSource:
     def is_pretrained(self) -> bool | None:
         return is_pretrained(self._file) if self._file else None
 
-    def with_files_beside(self, data_name: str, reading: DataOptions, *, fine_tunes: bool) -> DataOptions:
+    def use_files_beside(self, data_name: str, *, fine_tunes: bool) -> None:
         """Takes a pretrained file's tokenizer or image size from its folder, unless they are known."""
         if self._file is None or self.path is None or self.card.info:
-            return reading
-        inputs, form = list(input_specs(self._file).values()), form_of(data_name)
+            return
+        inputs, form, reading = list(input_specs(self._file).values()), form_of(data_name), self.reading
         if all("int" in each.dtype and len(each.row or ()) == 1 for each in inputs):
             # Without the recipe, a file with one input gets a vocabulary made from the data.
             if form in ("table", "built-in") and (fine_tunes or (len(inputs) > 1 and self.is_pretrained)):
-                return replace(
-                    reading, tokenizer=reading.tokenizer or file_beside(self.path, "tokenizer.json")
-                )
-            return reading
-        takes_images = len(inputs[0].row or ()) == 3 and form in ("images", "built-in", "arrays")
-        if fine_tunes and takes_images and has_open_size(self._file) and not reading.image_size:
-            return replace(reading, image_size=config.size if (config := read_config(self.path)) else None)
-        return reading
+                tokenizer = reading.tokenizer or file_beside(self.path, "tokenizer.json")
+                self.reading = replace(reading, tokenizer=tokenizer)
+        elif fine_tunes and has_open_size(self._file) and not reading.image_size:
+            takes_images = len(inputs[0].row or ()) == 3 and form in ("images", "built-in", "arrays")
+            if takes_images and (config := read_config(self.path)):
+                self.reading = replace(reading, image_size=config.size)
 
-    def request(self, reading: DataOptions) -> Request:
+    def request(self) -> Request:
         """How to read data for this model. What it has stored about its data overrules any guess."""
-        stored, needs = self.card.info, Needs()
+        stored, reading, needs = self.card.info, self.reading, Needs()
         if self.builtin:
             needs = Needs(any_order=True, text=takes_text(self.builtin))
         elif self._file:
@@ -102,7 +100,7 @@ class ModelSource:
             max_length=reading.max_length,
         )
 
-    def build(self, info: DataInfo | None, reading: DataOptions) -> Module:
+    def build(self, info: DataInfo | None) -> Module:
         if info and info.table and self._tuning.weights and not self.card.info:
             warn("Weights alone do not say how columns were scaled, so this table's own means are used.")
         if self._file:
@@ -115,16 +113,17 @@ class ModelSource:
             raise OnwardError(f"{self.builtin} is sized from the data. Name some with --data.")
         elif info.tokenizer:
             raise OnwardError("The built-in models make their own vocabulary. Leave out --tokenizer.")
-        elif reading.mean or reading.std:
+        elif self.reading.mean or self.reading.std:
             raise OnwardError(
                 "The built-in models normalise their input themselves. Leave out --mean and --std."
             )
         else:
-            model = models.build(self.builtin, info, image_size=reading.image_size)
+            model = models.build(self.builtin, info, image_size=self.reading.image_size)
         return tune(model, self._tuning)
 
-    def card_for(self, info: DataInfo | None, reading: DataOptions) -> Card:
+    def card_for(self, info: DataInfo | None) -> Card:
         """The flags overrule what the model has stored. A built-in model resizes its input itself."""
+        reading = self.reading
         if reading.image_size and info and info.kind != "image":
             raise OnwardError("--image-size is for images, and the data holds none. Leave it out.")
         return replace(
@@ -159,3 +158,41 @@ def model_file(source: str, builtin: Collection[str] = ()) -> Path:
             f"file.py:factory.{f' Did you mean {close[0]}?' if close else ''}"
         )
     return path
+
+
+def tune(model: Module, options: ModelOptions) -> Module:
+    """Changes the structure, loads weights, freezes, and then adds adapters. A new head always trains."""
+    if options.lora_alpha is not None and options.lora is None:
+        raise OnwardError("--lora-alpha needs --lora, the rank.")
+    imported = model if isinstance(model, ImportedModel) else None
+    if imported:
+        _restructure(imported, options)
+    elif options.lora or options.tie or options.untie or options.untie_merged:
+        raise OnwardError("--lora, --tie and --untie change an .onnx file. Export this model first.")
+    if options.weights:
+        load_weights(model, options.weights)
+    if options.train_only:
+        model.freeze()
+    for pattern in options.train_only or ():
+        model.unfreeze(pattern)
+    for pattern in options.freeze or ():
+        model.freeze(pattern)
+    for pattern in (*(options.unfreeze or ()), *(new_head_of(imported) if imported else ())):
+        model.unfreeze(pattern)
+    if imported and options.lora:
+        imported.add_lora(options.lora, alpha=options.lora_alpha)
+    return model
+
+
+def _restructure(model: ImportedModel, options: ModelOptions) -> None:
+    if options.classes:
+        model.new_head(options.classes)
+    if options.untie_merged:
+        model.untie()
+    for pattern in options.untie or ():
+        model.untie(pattern)
+    for pair in options.tie or ():
+        copy, equals, name = pair.partition("=")
+        if not equals:
+            raise OnwardError(f"--tie takes COPY=WEIGHT, two names of parameters, not {pair!r}.")
+        model.tie(name, copy)
