@@ -36,7 +36,7 @@ class RankBatch(NamedTuple):
 class RowFeed:
     """Rows that can be taken in any order. A position in the epoch is a row offset."""
 
-    held_bytes = 0
+    held_bytes, is_rereadable = 0, True
 
     def __init__(self, samples: Samples, batch_size: int, world: World, seed: int | None = None) -> None:
         """With a seed, the rows are shuffled and augmented."""
@@ -74,10 +74,8 @@ class RowFeed:
         arrays = [array for array in (*batch.inputs.values(), batch.target) if array is not None]
         # Rounded, so that a last digit that depends on the machine does not count.
         with np.errstate(over="ignore"):
-            content = b"".join(
-                (a if a.dtype.kind in "SU" else a.astype(np.float16)).tobytes() for a in arrays
-            )
-        return f"{rows} rows ({short_digest(content)})"
+            rounded = [array if array.dtype.kind in "SU" else array.astype(np.float16) for array in arrays]
+        return f"{rows} rows ({short_digest(b''.join(array.tobytes() for array in rounded))})"
 
 
 class BatchFeed:
@@ -85,7 +83,7 @@ class BatchFeed:
 
     def __init__(self, source: Iterable[Any], world: World, *, hold: bool = False) -> None:
         """`hold` keeps the batches for `replay`, since a loader need not yield the same ones twice."""
-        self.length = _length(source)
+        self.length, self.is_rereadable = _length(source), not isinstance(source, Iterator)
         self.held_bytes = 0
         self._source, self._world, self._hold = source, world, hold
         self._held: list[RankBatch] = []

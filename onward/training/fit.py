@@ -2,8 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 from onward.data import Dataset, Samples
@@ -20,9 +18,9 @@ from onward.training.loop import Loop
 from onward.training.plan import Plan
 from onward.training.preparation.stored import note_training
 from onward.training.progress import Metrics
-from onward.training.recipe import fine_tuning
 from onward.training.recipe.convention import store_convention
-from onward.training.report import Report, describe_run
+from onward.training.report import Report
+from onward.training.report.subject import describe_run
 from onward.training.step.stepper import Stepper
 
 
@@ -75,11 +73,7 @@ def fit(
         run = Run(stepper, folder, train, _settings(stepper, plan), metadata, report, notes or {})
     display = Display(plan.epochs, train.length, quiet=quiet)
     pretrained = is_pretrained(stepper.model) if pretrained is None else pretrained
-    loop = Loop(stepper, train, held_out, plan, run, display, pretrained=bool(pretrained))
-    if not isinstance(stepper.optimizer, FineTune):
-        return loop.run(lambda _: nullcontext())
-    recipe = partial(fine_tuning, stepper, train, plan, looks_random=pretrained is False, say=display.say)
-    return loop.run(partial(recipe, rereadable=not isinstance(data, Iterator)))
+    return Loop(stepper, train, held_out, plan, run, display, pretrained=pretrained).run()
 
 
 def _feeds(stepper: Stepper, data: Any, val: Any, plan: Plan) -> tuple[Feed, Feed | None]:

@@ -3,8 +3,7 @@
 import math
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -12,15 +11,16 @@ from typing import Any, NoReturn
 import numpy as np
 
 from onward.errors import OnwardError, OnwardWarning
+from onward.frontend.optim import FineTune
 from onward.training.checkpoint.run import Run
 from onward.training.checkpoint.snapshot import MODEL, Arrays, capture, first_non_finite, stored_state
-from onward.training.confusion import Confusion
 from onward.training.display import Display
 from onward.training.divergence import explain
-from onward.training.evaluation import score_feed
+from onward.training.evaluation import Confusion, score_feed
 from onward.training.feeds import Feed, run_updates
 from onward.training.plan import Plan
 from onward.training.progress import Metrics, Progress, best_epoch
+from onward.training.recipe import fine_tuning
 from onward.training.score import Score
 from onward.training.signals import LoaderStopped, StopRequest, stop_for
 from onward.training.step.lazy_result import LateScore
@@ -44,7 +44,7 @@ class Loop:
         run: Run | None,
         display: Display,
         *,
-        pretrained: bool,
+        pretrained: bool | None,
     ) -> None:
         self._pretrained = pretrained
         self._stepper, self._world = stepper, stepper.world
@@ -60,18 +60,20 @@ class Loop:
         self._snapshot_due = self._save_due = math.inf
         self._clock = time.monotonic()
 
-    def run(self, recipe: Callable[[Progress], AbstractContextManager[None]]) -> list[Metrics]:
-        """`recipe` takes the progress that the run starts from, and returns a context for the epochs."""
+    def run(self) -> list[Metrics]:
+        stepper, plan, pretrained = self._stepper, self._plan, self._pretrained
         # A resumed run is compared with the model before it was restored, and a new one with its fitted head.
-        new_verdict = partial(Verdict, self._stepper, self._train, self._val, pretrained=self._pretrained)
-        before_restoring = new_verdict() if self._plan.resume else None
+        new_verdict = partial(Verdict, stepper, self._train, self._val, pretrained=bool(pretrained))
+        before_restoring = new_verdict() if plan.resume else None
         found = None
         with ExitStack() as stack:
             if self._run:
                 stack.callback(self._run.folder.release)
                 stack.callback(self._run.report.close)
-                self._resume(found := self._run.open(resume=self._plan.resume))
-            stack.enter_context(recipe(self._progress))
+                self._resume(found := self._run.open(resume=plan.resume))
+            progress, say = self._progress, self._display.say
+            if isinstance(stepper.optimizer, FineTune):
+                stack.enter_context(fine_tuning(stepper, self._train, plan, progress, pretrained, say))
             verdict = before_restoring if found and before_restoring else new_verdict()
             if self._run:
                 stack.enter_context(self._stop.listening())
@@ -79,15 +81,15 @@ class Loop:
             self._take_snapshot()
             if self._best:  # a weight that was frozen until now had its present value in the best epoch too
                 self._best = self._snapshot_weights() | self._best
-            while len(self._progress.history) < self._plan.epochs and not self._out_of_patience():
+            while len(progress.history) < plan.epochs and not plan.is_out_of_patience(progress.history):
                 try:
                     self._epoch(verdict)
                 except LoaderStopped:
-                    self._stepper.rewind(self._stepper.updates)  # drops the unfinished update
+                    stepper.rewind(stepper.updates)  # drops the unfinished update
                     self._checkpoint(save=True)
                     self._interrupt()
             self._finish(verdict)
-        return self._progress.history
+        return progress.history
 
     def _resume(self, found: tuple[Progress, Arrays] | None) -> None:
         if found is None:
@@ -167,7 +169,8 @@ class Loop:
         history, monitor = self._progress.history, self._monitor
         self._stepper.epochs = self._progress.order
         if len(history) < self._plan.epochs:
-            self._display.say(f"Stopped early: {monitor} has not improved since epoch {self._best_epoch()}.")
+            best = best_epoch(history, monitor)
+            self._display.say(f"Stopped early: {monitor} has not improved since epoch {best}.")
         self._deliver_model()
         kept = self._progress.kept_epoch if self._plan.keep_best and self._best else len(history)
         failure = self._world.share(verdict.failure(self._progress, history[kept - 1]))[0]
@@ -185,13 +188,6 @@ class Loop:
             self._display.say(f"Keeping the weights of epoch {self._progress.kept_epoch}, the best.")
         if self._run:
             self._run.export(next(self._train.epoch()).x if self._example is None else self._example)
-
-    def _best_epoch(self) -> int:
-        return best_epoch(self._progress.history, self._monitor)
-
-    def _out_of_patience(self) -> bool:
-        done, patience = len(self._progress.history), self._plan.patience
-        return patience is not None and done > 0 and done - self._best_epoch() >= patience
 
     def _count_time(self) -> None:
         self._clock, earlier = time.monotonic(), self._clock
@@ -219,9 +215,8 @@ class Loop:
 
     def _raise_diverged(self) -> NoReturn:
         then = self._snapshot_progress
-        cause = explain(
-            self._stepper, self._snapshot, then.updates, self._train.replay(then.order, then.position)
-        )
+        batches = self._train.replay(then.order, then.position)
+        cause = explain(self._stepper, self._snapshot, then.updates, batches)
         message = f"Training stopped in epoch {len(then.history) + 1}. {cause}"
         if self._run and self._run.folder.checkpoints.numbered():
             message += f" The last good checkpoint is in {self._run.folder.path}."

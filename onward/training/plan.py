@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from onward.errors import OnwardError
+from onward.training.progress import Metrics, best_epoch
 
 _MONITORS = ("val_loss", "val_accuracy", "train_loss", "train_accuracy")
 
@@ -37,3 +38,9 @@ class Plan:
         if name.startswith("val") and not validated:
             raise OnwardError(f"There is no {name} without held-out data. Give some, or monitor train_loss.")
         return name
+
+    def is_out_of_patience(self, history: list[Metrics]) -> bool:
+        if not (self.patience and history):
+            return False
+        monitor = self.monitored(validated=history[-1]["val_loss"] is not None)
+        return len(history) - best_epoch(history, monitor) >= self.patience

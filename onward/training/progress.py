@@ -15,9 +15,7 @@ Metrics = dict[str, Any]
 class Progress:
     """The part of a checkpoint that is not tensors."""
 
-    earlier_epochs: int = (
-        0  # of earlier `fit` calls on this trainer, so that a later one shuffles differently
-    )
+    earlier_epochs: int = 0  # of this trainer's earlier `fit` calls, so that each shuffles differently
     updates: int = 0
     history: list[Metrics] = field(default_factory=list)
     kept_epoch: int = 0  # whose weights are kept as the best
@@ -32,19 +30,16 @@ class Progress:
         return self.earlier_epochs + len(self.history)
 
     def end_epoch(self, val: Score | None) -> Metrics:
-        self.history = [
-            *self.history,
-            {
-                "epoch": len(self.history) + 1,
-                "train_loss": self.score.loss,
-                "train_accuracy": self.score.accuracy,
-                "val_loss": val.loss if val else None,
-                "val_accuracy": val.accuracy if val else None,
-                "seconds": round(self.seconds, 3),
-            },
-        ]
-        self.position, self.score, self.seconds = 0, Score(), 0
-        return self.history[-1]
+        metrics = {
+            "epoch": len(self.history) + 1,
+            "train_loss": self.score.loss,
+            "train_accuracy": self.score.accuracy,
+            "val_loss": val.loss if val else None,
+            "val_accuracy": val.accuracy if val else None,
+            "seconds": round(self.seconds, 3),
+        }
+        self.history, self.position, self.score, self.seconds = [*self.history, metrics], 0, Score(), 0
+        return metrics
 
     def to_json(self) -> dict[str, Any]:
         """Checkpoints call the position `place`."""

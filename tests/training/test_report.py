@@ -10,8 +10,11 @@ import onward
 from onward import nn, optim
 from onward.cli import main
 from onward.data import DataInfo, Dataset, Samples
-from onward.training import confusion
-from onward.training.report.page import render
+from onward.training import evaluation
+from onward.training.checkpoint.run_folder import RunFolder
+from onward.training.plan import Plan
+from onward.training.progress import Progress
+from onward.training.report import Report
 from onward.training.report.subject import Subject
 from tests.training.report_page import Page, counted
 from tests.training.small import make_trainer, rows
@@ -59,7 +62,7 @@ def test_an_early_stop_is_told(tmp_path):
 
 
 def test_ignored_labels_are_not_counted_and_many_batches_add_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(confusion, "_MOST_PENDING", 30)
+    monkeypatch.setattr(evaluation, "_MOST_PENDING", 30)
     trainer = make_trainer(loss=nn.CrossEntropyLoss(ignore_index=1))
     fit(tmp_path, 1, trainer, val=[(X[i : i + 10], Y[i : i + 10]) for i in range(0, 70, 10)])
     assert Page(tmp_path).matrix == counted(Y[Y != 1], trainer.model(X).argmax(axis=1)[Y != 1])
@@ -113,8 +116,8 @@ def test_the_users_text_stays_text(tmp_path):
 def test_any_losses_are_drawn_inside_the_frame(tmp_path, values):
     rest = {"train_accuracy": None, "val_loss": None, "val_accuracy": None, "seconds": 1}
     history = [{"epoch": i, "train_loss": v, **rest} for i, v in enumerate(values, 1)]
-    page = render(Subject("run", "", {}, []), history, "", None, None)
-    (tmp_path / "report.html").write_bytes(page)
+    plan = Plan(len(history), 1, True, False, 0, None, False, None)
+    Report(RunFolder(tmp_path), Subject("run", "", {}, []), plan).write(Progress(history=history))
     line = Page(tmp_path).body.find(".//g[@class='train']/path").get("d")
     points = np.array(line.removeprefix("M").split(), float).reshape(-1, 2)
     assert len(points) == np.isfinite(values).sum()

@@ -71,11 +71,7 @@ class RunFolder:
 
     def release(self) -> None:
         """A run that failed before it wrote anything leaves no folder behind."""
-        if (
-            self._lock.is_locked
-            and self._is_new
-            and [path.name for path in self.path.glob("*")] == [_LOCK_FILE]
-        ):
+        if self._lock.is_locked and self._is_new and list(self.path.glob("*")) == [self.path / _LOCK_FILE]:
             shutil.rmtree(self.path, ignore_errors=True)
         self._lock.release()
 
@@ -104,7 +100,5 @@ class RunFolder:
 
 def _line(metrics: Metrics) -> bytes:
     """JSON has no NaN."""
-    finite = {
-        key: None if value is None or not math.isfinite(value) else value for key, value in metrics.items()
-    }
+    finite = {key: value if math.isfinite(value or 0) else None for key, value in metrics.items()}
     return (json.dumps(finite) + "\n").encode()

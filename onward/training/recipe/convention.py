@@ -46,11 +46,7 @@ def with_convention(
         return card, "as they are in the data, which has scaled them already"
     elif "int" in analysis_of(model).inputs[0].dtype:
         found, reason = BYTES, "since the file takes integers"
-    elif (
-        (path := path_of(model))
-        and (config := read_config(path))
-        and _has_config_channels(config, rows_for(UNIT))
-    ):
+    elif config := _usable_config(model, rows_for):
         found, reason = config.convention, f"from {config.path.name}"
     else:
         found, reason = _probed(stepper, rows_for, card.info.classes)
@@ -67,11 +63,12 @@ def _has_channels(rows: Samples, count: int) -> bool:
     return count == 1 or count in next(iter(rows.take([0]).inputs.values())).shape[1:]
 
 
-def _has_config_channels(config: ImageConfig, rows: Samples) -> bool:
-    count = len(config.convention.mean or [0])
-    if not (fits := _has_channels(rows, count)):
+def _usable_config(model: ImportedModel, rows_for: Callable[[Convention], Samples]) -> ImageConfig | None:
+    config = read_config(path) if (path := path_of(model)) else None
+    if config and not _has_channels(rows_for(UNIT), count := len(config.convention.mean or [0])):
         warn(f"{config.path} is for {count} channels, which the model does not take, so it is not used.")
-    return fits
+        return None
+    return config
 
 
 def store_convention(
@@ -98,16 +95,14 @@ def _probed(
     count = min(max(_MIN_ROWS, _ROWS_PER_CLASS * (classes or 0)), _MAX_ROWS)
     prober = Prober(stepper, next(draw_batches(rows_for(UNIT), count))[0])
     candidates = [*RANGES, IMAGENET] if _has_channels(rows_for(UNIT), 3) else [*RANGES]
-    fits = {
-        each: probe.fit for each in candidates if (probe := prober.probe(draw_batches(rows_for(each), count)))
-    }
+    probes = ((each, prober.probe(draw_batches(rows_for(each), count))) for each in candidates)
+    fits = {each: probe.fit for each, probe in probes if probe}
     if UNIT not in fits:
         return UNIT, "assumed, as this model and its targets allow no probe; see --mean and --std"
     best = min(fits, key=lambda each: fits[each].losses.mean())
     gains = fits[UNIT].losses - fits[best].losses
-    is_clear = gains.mean() > max(
-        2 * gains.std() / math.sqrt(len(gains)), _MIN_GAIN * fits[UNIT].losses.mean()
-    )
+    noise = 2 * gains.std() / math.sqrt(len(gains))
+    is_clear = gains.mean() > max(noise, _MIN_GAIN * fits[UNIT].losses.mean())
     best = candidates[stepper.world.share(candidates.index(best) if is_clear else 0)[0]]
     if best == UNIT:
         return UNIT, "no other convention did clearly better in a probe"

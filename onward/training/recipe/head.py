@@ -1,6 +1,6 @@
 """A model's last linear layer in a trace: the features that it reads, and how its weights are stored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -63,13 +63,10 @@ def _head_at(layer: Node, added: Value | None, scores: Value, trace: Trace) -> H
     positions = [other for other in range(1, x.ndim) if other != axis]
     weight, bias = _view_of(w, trace), _view_of(own_bias[0] if own_bias else added, trace)
     if weight:
-        indices = (
-            weight.indices.reshape(outputs, -1) if outputs_first else weight.indices.reshape(-1, outputs).T
-        )
-        weight = ParameterView(weight.parameter, indices)
-    bias = (
-        ParameterView(bias.parameter, bias.indices.ravel()) if bias and bias.indices.size == outputs else None
-    )
+        flat = weight.indices
+        indices = flat.reshape(outputs, -1) if outputs_first else flat.reshape(-1, outputs).T
+        weight = replace(weight, indices=indices)
+    bias = replace(bias, indices=bias.indices.ravel()) if bias and bias.indices.size == outputs else None
     return Head(x.mean(positions) if positions else x, outputs, weight, bias)
 
 
@@ -83,8 +80,6 @@ def _view_of(operand: Value | None, trace: Trace) -> ParameterView | None:
         indices = inner.indices.transpose(move.attrs.get("perm")) if move.op == "Transpose" else inner.indices
         return ParameterView(inner.parameter, indices.reshape(operand.shape))
     state = next((state for state, value in trace.reads.items() if value is operand), None)
-    return (
-        ParameterView(state, np.arange(operand.size).reshape(operand.shape))
-        if isinstance(state, Parameter) and not state.frozen
-        else None
-    )
+    if not isinstance(state, Parameter) or state.frozen:
+        return None
+    return ParameterView(state, np.arange(operand.size).reshape(operand.shape))

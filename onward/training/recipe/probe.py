@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onward.data import Samples
+from onward.data import Samples, batches
 from onward.frontend.inputs import call_traced, inputs_of, types_of
 from onward.frontend.jit.compiled import Compiled
 from onward.frontend.losses.base import Criterion, float_outputs
@@ -38,10 +38,8 @@ class Probe(NamedTuple):
 
 def draw_batches(samples: Samples, rows: int) -> Iterator[Pair]:
     """Draws the same random rows whatever the seed."""
-    drawn, size = np.random.default_rng(0).permutation(len(samples))[:rows], inference_batch_size(samples)
-    for start in range(0, len(drawn), size):
-        batch = samples.take(drawn[start : start + size])
-        yield batch.inputs, batch.target
+    drawn = samples.subset(np.random.default_rng(0).permutation(len(samples))[:rows])
+    return ((batch.inputs, batch.target) for batch in batches(drawn, inference_batch_size(samples)))
 
 
 class Prober:
@@ -53,9 +51,8 @@ class Prober:
         self._shapes = [array.shape for array in inputs.values()]
         with Trace().active() as trace:
             try:
-                self._head = find_head(
-                    float_outputs(call_traced(stepper.model, types_of(inputs), trace))[0], trace
-                )
+                scores = float_outputs(call_traced(stepper.model, types_of(inputs), trace))[0]
+                self._head = find_head(scores, trace)
             except NeedsDataError:
                 self._head = None
             if self._head is None:
@@ -63,12 +60,12 @@ class Prober:
             features = Tensor(self._head.features.astype(np.float32))
             self._body = Compiled(trace, features, stepper.state.names(), stepper.jit.choice)
 
-    def probe(self, batches: Iterable[Pair]) -> Probe | None:
+    def probe(self, pairs: Iterable[Pair]) -> Probe | None:
         """Returns None if the model has no linear head, or if a regression cannot fit the loss's targets."""
         if self._head is None:
             return None
         features, targets, elements = [], [], 0
-        for x, y in batches:
+        for x, y in pairs:
             found = None if y is None else _dense_targets(self._stepper, y, self._head.outputs)
             if found is None:
                 return None

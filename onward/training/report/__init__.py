@@ -1,23 +1,33 @@
-"""What a run shows in its folder: report.html, and TensorBoard events if they were asked for."""
+"""A run's report.html, one file with no script and nothing to fetch, and its TensorBoard events."""
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from onward.errors import printable
 from onward.ir import Array
 from onward.training.checkpoint.run_folder import RunFolder
 from onward.training.checkpoint.snapshot import Arrays
 from onward.training.plan import Plan
-from onward.training.progress import Progress, best_epoch
+from onward.training.progress import Metrics, Progress
+from onward.training.report.curves import SPLITS, curve
 from onward.training.report.matrix import Matrix
-from onward.training.report.page import render
-from onward.training.report.subject import Subject, describe_run
+from onward.training.report.subject import Subject
 from onward.training.report.tensorboard import EventLog
 
-__all__ = ["Report", "describe_run"]
+if TYPE_CHECKING:
+    from jinja2 import Template
 
 _CELLS, _EPOCH = "report/confusion", "report/epoch"
+_MOST_EPOCHS_LISTED = 25
+_TITLES = {
+    f"{split}_{metric}": f"{SPLITS[split]} {metric}"
+    for metric in ("accuracy", "loss")
+    for split in ("val", "train")
+}
 
 
 class Report:
@@ -37,27 +47,72 @@ class Report:
     def write(self, progress: Progress, failure: str | None = None) -> None:
         if not progress.history:
             return
-        kept = progress.kept_epoch if self._plan.keep_best else None
-        stored, names = self.stored, self._subject.class_names
-        matrix = Matrix(stored[_CELLS], names, stored[_EPOCH].item()) if stored else None
-        self._folder.write_report(
-            render(self._subject, progress.history, self._status(progress), kept, matrix, failure)
+        history, stored, names = progress.history, self.stored, self._subject.class_names
+        kept, listed = progress.kept_epoch if self._plan.keep_best else None, history[-_MOST_EPOCHS_LISTED:]
+        page = _template().render(
+            subject=self._subject,
+            history=history,
+            status=self._status(history),
+            kept=kept,
+            matrix=Matrix(stored[_CELLS], names, stored[_EPOCH].item()) if stored else None,
+            failure=failure,
+            curves=[curve(history, "loss"), curve(history, "accuracy")],
+            columns=[key for key in reversed(_TITLES) if history[-1][key] is not None],
+            listed=[history[kept - 1], *listed] if kept and kept < listed[0]["epoch"] else listed,
         )
+        self._folder.write_report(page.encode(errors="replace"))
         if self._events:
             with self._folder.writing():
-                self._events.write(progress.history)
+                self._events.write(history)
 
     def close(self) -> None:
         if self._events:
             with suppress(OSError):  # fails only after a failed write, which was reported
                 self._events.close()
 
-    def _status(self, progress: Progress) -> str:
-        history, plan = progress.history, self._plan
-        done = len(history)
-        if done >= plan.epochs:
+    def _status(self, history: list[Metrics]) -> str:
+        done, epochs = len(history), self._plan.epochs
+        if done >= epochs:
             return f"Finished after {done} epoch{'s' * (done > 1)}"
-        monitor = plan.monitored(validated=history[-1]["val_loss"] is not None)
-        if plan.patience and done - best_epoch(history, monitor) >= plan.patience:
-            return f"Stopped early after {done} of {plan.epochs} epochs"
-        return f"{done} of {plan.epochs} epochs done"
+        if self._plan.is_out_of_patience(history):
+            return f"Stopped early after {done} of {epochs} epochs"
+        return f"{done} of {epochs} epochs done"
+
+
+@cache
+def _template() -> "Template":
+    from jinja2 import Environment, PackageLoader  # imported late, since only a run with a folder needs it
+
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        # Spells out control characters in text. A macro's result is markup, and stays as it is.
+        finalize=lambda value: value if hasattr(value, "__html__") else printable(str(value)),
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    environment.globals |= {"splits": SPLITS, "titles": _TITLES}
+    environment.filters |= {
+        "figure": _figure,
+        "duration": _duration,
+        "thousands": "{:,.0f}".format,
+        "share_of": lambda part, whole: f"{part / whole:.1%}" if whole else "\N{EN DASH}",
+    }
+    return environment.get_template("page.html")
+
+
+def _figure(value: float | None, metric: str) -> str:
+    if value is None:
+        return "\N{EN DASH}"
+    if metric.endswith("accuracy"):
+        return f"{value:.2%}"
+    return f"{value:.4f}" if 1e-3 <= abs(value) < 1e3 else f"{value:.2e}" if value else "0"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.{2 if seconds < 10 else 1}f} s"
+    minutes = round(seconds / 60)
+    return f"{seconds / 60:.1f} min" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"

@@ -7,8 +7,7 @@ import torch
 
 import onward
 from onward import nn
-from onward.training.confusion import Confusion
-from onward.training.evaluation import feed_for_scoring, score_feed
+from onward.training.evaluation import Confusion, feed_for_scoring, score_feed
 from tests.cli.conftest import run as command
 from tests.frontend.imported.files_and_runs import close, model_from, normal
 
