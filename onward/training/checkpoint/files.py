@@ -6,13 +6,11 @@ import os
 import re
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
@@ -27,31 +25,8 @@ _PART_NAME = re.compile(r"[a-z0-9]+")
 _CORRUPTION_ERRORS = (OSError, ValueError, KeyError, TypeError, RecursionError, SafetensorError)
 
 
-@dataclass
-class Checkpoint:
-    """`facts` is JSON. Each of `parts` becomes a safetensors file."""
-
-    facts: dict[str, Any]
-    parts: Mapping[str, Mapping[str, Array]]
-
-
-class _TensorFile(Mapping[str, Array]):
-    """Reads a tensor when it is asked for, so that a large file need not be in memory at once."""
-
-    def __init__(self, path: Path) -> None:
-        self._file: Any = safe_open(path, "numpy")
-        self._names = dict.fromkeys(self._file.keys())  # type: ignore[no-untyped-call]
-
-    def __getitem__(self, name: str) -> Array:
-        if name not in self._names:
-            raise KeyError(name)
-        return np.asarray(self._file.get_tensor(name))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+# The open safetensors file of each part. Tensors are read one at a time, to save memory.
+Files = dict[str, Any]
 
 
 class Checkpoints:
@@ -66,14 +41,15 @@ class Checkpoints:
         found = (path for path in self._folder.glob("*") if path.name.isascii() and path.name.isdigit())
         return sorted(found, key=lambda path: int(path.name))
 
-    def save(self, checkpoint: Checkpoint) -> None:
+    def save(self, facts: dict[str, Any], parts: Mapping[str, dict[str, Array]]) -> None:
+        """`facts` is JSON. Each of `parts` becomes a safetensors file."""
         earlier = self.numbered()
         partial = self._folder / _PARTIAL
         final = self._folder / f"{int(earlier[-1].name) + 1 if earlier else 1:06}"
         try:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-            _write(checkpoint, partial)
+            _write(facts, parts, partial)
             partial.rename(final)
             _sync(self._folder)
         except (OSError, SafetensorError) as error:
@@ -87,8 +63,8 @@ class Checkpoints:
                 self._discard(path)
         self._last_good = final
 
-    def load(self) -> Checkpoint | None:
-        """The newest that is intact, or None if there has never been one."""
+    def load(self) -> tuple[dict[str, Any], Files] | None:
+        """The facts and the parts of the newest that is intact, or None if there has never been one."""
         faults: list[str] = []
         for path in reversed(self.numbered()):
             try:
@@ -118,13 +94,13 @@ class Checkpoints:
             shutil.rmtree(path.rename(partial), ignore_errors=True)
 
 
-def _write(checkpoint: Checkpoint, folder: Path) -> None:
-    paths = {part: folder / f"{part}.safetensors" for part in checkpoint.parts}
+def _write(facts: dict[str, Any], parts: Mapping[str, dict[str, Array]], folder: Path) -> None:
+    paths = {part: folder / f"{part}.safetensors" for part in parts}
     for part, path in paths.items():
-        save_file(dict(checkpoint.parts[part]), path)
+        save_file(parts[part], path)
         _sync(path)
     files = {part: _file_digest(path) for part, path in paths.items()}
-    fields = {"version": FORMAT_VERSION, **checkpoint.facts, "files": files}
+    fields = {"version": FORMAT_VERSION, **facts, "files": files}
     (folder / _MANIFEST).write_text(json.dumps(fields | {"sha256": _digest(fields)}, indent=1), "utf-8")
     for path in paths.values():
         shutil.copymode(folder / _MANIFEST, path)  # safetensors makes files that only their owner can read
@@ -144,15 +120,14 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return dict(fields)
 
 
-def _read(folder: Path) -> Checkpoint:
+def _read(folder: Path) -> tuple[dict[str, Any], Files]:
     fields, parts = _read_manifest(folder), {}
     for part, digest in dict(fields.pop("files")).items():
         path = folder / f"{part}.safetensors"
         if not _PART_NAME.fullmatch(part) or _file_digest(path) != digest:
             raise ValueError(f"{path.name} has changed")
-        parts[part] = _TensorFile(path)
-    del fields["version"]
-    return Checkpoint(fields, parts)
+        parts[part] = safe_open(path, "numpy")
+    return fields, parts
 
 
 def _digest(fields: dict[str, Any]) -> str:

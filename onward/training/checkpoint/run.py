@@ -17,7 +17,7 @@ from onward.frontend.weights import save_weights
 from onward.ir import Array
 from onward.ir.types import FLOATS
 from onward.runtime import World
-from onward.training.checkpoint.files import Checkpoint
+from onward.training.checkpoint.files import Files
 from onward.training.checkpoint.run_folder import WEIGHTS_FILE, RunFolder
 from onward.training.checkpoint.snapshot import MODEL, TRAINER, Arrays, restore, stored_state
 from onward.training.checkpoint.sources import Sources, is_left_out
@@ -59,21 +59,21 @@ class Run:
 
     def open(self, *, resume: bool) -> tuple[Progress, Arrays] | None:
         """Restores the trainer, and returns the progress and the best weights, if there is a checkpoint."""
-        files: dict[str, Mapping[str, Array]] = {}  # stays empty on the other ranks
+        files: Files = {}  # stays empty on the other ranks
 
         def read() -> dict[str, Any] | None:
             self.folder.claim(resume=resume)
-            checkpoint = self.folder.checkpoints.load()
-            if checkpoint is None:
+            if (checkpoint := self.folder.checkpoints.load()) is None:
                 return None
-            _require_adapters(self._stepper, checkpoint.parts[_STATE])
-            self._compare(checkpoint.facts)
-            files.update(checkpoint.parts)
-            return checkpoint.facts
+            facts, opened = checkpoint
+            _require_adapters(self._stepper, set(opened[_STATE].keys()))
+            self._compare(facts)
+            files.update(opened)
+            return facts
 
         def rewrite_results() -> None:
             self.folder.reset_metrics(progress.history)
-            self.report.restore(files[_STATE])
+            self.report.restore(parts[_STATE])
             self.report.write(progress)
 
         facts = self._world.on_rank_zero(read)
@@ -83,8 +83,8 @@ class Run:
         if mismatch := next(filter(None, mismatches), None):
             raise OnwardError(f"The run in {self.folder.path} cannot be resumed: {mismatch}")
         progress = Progress.from_json(facts["progress"])
-        self._world.on_rank_zero(rewrite_results)
         parts = self._receive(files, facts["world_size"])
+        self._world.on_rank_zero(rewrite_results)
         if facts["world_size"] == self._world.world_size:
             state = parts[_STATE] | parts.get(f"rank{self._world.global_rank}", {})
         else:
@@ -111,7 +111,7 @@ class Run:
                 if state.frozen and not is_left_out(state)
             }
             parts = {_STATE: snapshot | frozen | self.report.stored, _BEST: best, **others}
-            self.folder.checkpoints.save(Checkpoint(facts, {k: part for k, part in parts.items() if part}))
+            self.folder.checkpoints.save(facts, {name: part for name, part in parts.items() if part})
 
         self._world.on_rank_zero(write)
 
@@ -137,7 +137,7 @@ class Run:
         self._world.on_rank_zero(write)
         self.exported_at = time.monotonic()
 
-    def _receive(self, files: Mapping[str, Mapping[str, Array]], saved_ranks: int) -> dict[str, Arrays]:
+    def _receive(self, files: Files, saved_ranks: int) -> dict[str, Arrays]:
         """The tensors that this rank needs. Frozen state is assigned as it comes, to keep no second copy."""
         frozen = {name: state for name, state in stored_state(self._stepper.state).items() if state.frozen}
         own = (_STATE, _BEST, f"rank{self._world.global_rank}")
@@ -161,7 +161,7 @@ class Run:
             warnings.warn(f"The run goes on with other settings: {changes}.", OnwardWarning, stacklevel=2)
 
 
-def _require_adapters(stepper: Stepper, stored: Mapping[str, Array]) -> None:
+def _require_adapters(stepper: Stepper, stored: set[str]) -> None:
     """An earlier release gave LoRA adapters to fixed filters too."""
     for state, name in state_names(stepper.model).items():
         if isinstance(state, Buffer) and f"{MODEL}{name}.lora_A" in stored:
@@ -219,10 +219,10 @@ def _joined(parts: dict[str, Arrays], saved_ranks: int, ranks: int) -> Arrays:
     return joined
 
 
-def _broadcast(files: Mapping[str, Mapping[str, Array]], world: World) -> Iterator[tuple[str, str, Array]]:
+def _broadcast(files: Files, world: World) -> Iterator[tuple[str, str, Array]]:
     """Each part, name and tensor of rank 0's files, one at a time. The ranks need not share a file system."""
-    for part, names in world.share({part: list(file) for part, file in files.items()})[0].items():
+    for part, names in world.share({part: file.keys() for part, file in files.items()})[0].items():
         for name in names:
-            array = files[part][name] if files else np.empty(0)
+            array = files[part].get_tensor(name) if files else np.empty(0)
             shape, dtype = world.share([array.shape, array.dtype.name])[0]
             yield part, name, world.broadcast(array if files else np.empty(shape, dtype))

@@ -118,7 +118,7 @@ def test_a_corrupt_checkpoint_falls_back_to_the_one_before(unbroken, out, name):
 @pytest.mark.filterwarnings("ignore::onward.OnwardWarning")
 def test_no_mutation_of_a_checkpoint_goes_unnoticed(out):
     checkpoints, chance = RunFolder(out).checkpoints, random.Random(0)
-    facts = [checkpoints.load().facts]
+    facts = [checkpoints.load()[0]]
     for path in sorted((out / "checkpoint/000002").iterdir()) * 100:
         intact = path.read_bytes()
         place = chance.randrange(len(intact))
@@ -126,7 +126,7 @@ def test_no_mutation_of_a_checkpoint_goes_unnoticed(out):
             intact[:place] + bytes([intact[place] ^ 1 << chance.randrange(8)]) + intact[place + 1 :]
         )
         try:
-            found = checkpoints.load().facts
+            found = checkpoints.load()[0]
             assert found in facts or len(found["progress"]["history"]) == 1
         except onward.OnwardError as error:
             assert "Upgrade" in str(error)

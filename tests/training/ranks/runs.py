@@ -29,9 +29,9 @@ def resumed(option, folder):
     """The weights of an unbroken run, and of one that is resumed from the middle of its epoch."""
     save = Checkpoints.save
 
-    def keep_the_second(self, checkpoint):
-        save(self, checkpoint)
-        if checkpoint.facts["progress"]["updates"] == 2:
+    def keep_the_second(self, facts, parts):
+        save(self, facts, parts)
+        if facts["progress"]["updates"] == 2:
             shutil.copytree(folder / option, folder / f"{option}-broken")
 
     Checkpoints.save = keep_the_second
