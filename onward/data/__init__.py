@@ -1,6 +1,6 @@
 """Data sets, file readers, order and sharding, and augmentation."""
 
-from onward.data.builtin import DATASETS
+from onward.data.builtin.catalog import DATASETS
 from onward.data.dataset import DataInfo, Dataset
 from onward.data.load import load_dataset
 from onward.data.order import batches, count_batches

@@ -7,13 +7,12 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import cast
 
-from onward.data.builtin import DATASETS, load_builtin
+from onward.data.builtin.catalog import DATASETS, load_builtin
 from onward.data.dataset import DataInfo, Dataset
 from onward.data.readers.arrays import IGNORED_LABEL, Targets
 from onward.data.readers.files import IMAGE_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES, warn
 from onward.data.readers.npz import load_arrays
 from onward.data.request import Form, Request
-from onward.data.unused import warn_unused
 from onward.data.vocabulary import Vocabulary
 from onward.errors import DataError
 
@@ -28,6 +27,7 @@ _ADVICE = {
     **dict.fromkeys((".pkl", ".pickle", ".pt", ".pth"), "Pickles are not read; save it with numpy.savez."),
     **dict.fromkeys((".txt", ".dat", ".data"), "If it is a table, end its name in .csv."),
 }
+_FOR_TABLES = ("text", "drop", "categorical", "fill_missing", "standardize", "decimal")
 
 
 class _DefaultTrue(int):
@@ -196,3 +196,24 @@ def _letters(name: str) -> str:
 
 def _several(names: str | Path | Sequence[str]) -> Sequence[str]:
     return [str(names)] if isinstance(names, str | Path) else names
+
+
+def warn_unused(source: str | Path, form: Form | None, data: Dataset, request: Request) -> None:
+    """`form` is None for plain texts."""
+    encodes_text = data.info.kind == "text" and form != "arrays"
+    is_read = {
+        **dict.fromkeys(_FOR_TABLES, form == "table"),
+        **dict.fromkeys(("tokenizer", "max_length"), encodes_text),
+        "label": form in ("table", "arrays"),
+        "encoding": form in (None, "table") and Path(source).suffix.lower() not in PARQUET_SUFFIXES,
+        "data_dir": form == "built-in" and data.name != "digits",
+        "augment": data.train.is_augmented,
+    }
+    unused = [name for name, read in is_read.items() if not read and getattr(request, name)]
+    options = [f"--{name.replace('_', '-')}" for name in unused]
+    if request.standardize is False and form != "table":
+        options.append("--no-standardize")
+    if request.vocabulary and (request.tokenizer or not encodes_text):
+        options.append("`vocabulary`")
+    for option in options:
+        warn(f"{option} has no effect with {source}.")

@@ -13,12 +13,11 @@ from typing import ClassVar, NamedTuple
 from onward import models
 from onward.data import DataInfo, Dataset, Samples, read_texts
 from onward.data.dataset import describe_text
-from onward.data.load import form_of, read
+from onward.data.load import form_of, read, warn_unused
 from onward.data.readers.arrays import Targets
 from onward.data.request import Request
 from onward.data.text import decode_text, split_lines
 from onward.data.tokenizer import TokenRows
-from onward.data.unused import warn_unused
 from onward.errors import DataError
 from onward.frontend.imported.files.saving import writing
 from onward.frontend.losses import Loss

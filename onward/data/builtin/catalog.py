@@ -1,16 +1,19 @@
-"""Where each downloadable data set is published, and what reads it."""
+"""Where each built-in data set is published, and how it is found, downloaded and read."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from onward.data.builtin import imdb
+from onward.data.builtin.archives import MissingFilesError
 from onward.data.builtin.cifar import CifarReader
-from onward.data.builtin.digits import DIGIT_NAMES
-from onward.data.builtin.download import PublishedFile
+from onward.data.builtin.digits import DIGIT_NAMES, load_digits
+from onward.data.builtin.download import PublishedFile, cache_folder, download
 from onward.data.builtin.mnist import IdxReader
 from onward.data.dataset import Dataset
 from onward.data.request import Request
+from onward.errors import DataError
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,8 @@ def _idx_files(*sizes_and_checksums: tuple[int, str]) -> tuple[PublishedFile, ..
 
 
 def _cifar(reader: CifarReader, size: int, sha256: str) -> Source:
-    return Source(
-        reader, ("https://www.cs.toronto.edu/~kriz/",), (PublishedFile(reader.archive, size, sha256),)
-    )
+    archive = PublishedFile(reader.archive, size, sha256)
+    return Source(reader, ("https://www.cs.toronto.edu/~kriz/",), (archive,))
 
 
 _CLOTHES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
@@ -96,3 +98,34 @@ SOURCES = {
         ),
     ),
 }
+DATASETS = ("digits", *SOURCES)
+
+
+def load_builtin(name: str, request: Request) -> Dataset:
+    if name == "digits":
+        return load_digits()
+    source, data_dir = SOURCES[name], request.data_dir
+    if data_dir is None:
+        folder = cache_folder() / name
+        try:
+            return source.read(folder, request)
+        except MissingFilesError:
+            download(source.files, source.mirrors, folder)
+    else:
+        folder = Path(data_dir).expanduser()
+        if not folder.exists():
+            raise DataError(
+                f"There is no folder {folder}. Correct --data-dir, or omit it to download {name}."
+            )
+        if (folder / name).is_dir():
+            # One folder may hold several sets, as the cache does.
+            with suppress(MissingFilesError):
+                return source.read(folder / name, request)
+    try:
+        return source.read(folder, request)
+    except MissingFilesError as error:
+        names = ", ".join(file.name for file in source.files)
+        way_out = "empty that folder" if data_dir is None else "omit --data-dir"
+        raise DataError(
+            f"{error} Put {names} from {source.mirrors[0]} there, or {way_out} to download {name}."
+        ) from error

@@ -32,10 +32,8 @@ _LAYOUT = "Put the images of each class into a folder of its name, as in photos/
 
 
 def load_images(path: Path, request: Request) -> Dataset:
-    return _labelled(path, request) if request.labelled else _unlabelled(path, request)
-
-
-def _unlabelled(path: Path, request: Request) -> Dataset:
+    if request.labelled:
+        return _labelled(path, request)
     files = (_images_in(path) if path.is_dir() else [path])[: request.limit]
     rows = _samples(files, None, _common_shape(files, request))
     info = request.like or describe_images(rows, None)

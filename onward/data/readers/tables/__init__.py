@@ -23,8 +23,6 @@ from onward.data.vocabulary import Vocabulary
 from onward.errors import DataError
 from onward.ir import Array
 
-__all__ = ["load_table"]
-
 
 def load_table(path: Path, request: Request) -> Dataset:
     if request.decimal not in (None, ".", ","):

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,16 +24,12 @@ _PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 _MATCHERS = {mark: re.compile(pattern).match for mark, pattern in _PATTERNS.items()}
 
 
-class Numbers(NamedTuple):
-    values: Array  # NaN where a cell is empty or holds words
-    words: Array  # true where a cell is neither empty nor a number
-
-
-def read_numbers(cells: pa.Array, decimal: str) -> Numbers:
+def read_numbers(cells: pa.Array, decimal: str) -> tuple[Array, Array]:
+    """Returns the values, with NaN for any other cell, and a mask of those others that are not empty."""
     if decimal == "." or not pa.types.is_string(cells.type):
         with suppress(pa.ArrowInvalid):
             cells[:8].cast(pa.float64(), safe=False)  # a cast that fails is slow, so text should fail early
-            return Numbers(_floats(cells), np.zeros(len(cells), bool))
+            return _floats(cells), np.zeros(len(cells), bool)
     plain = _plain(cells)
     is_number = pc.match_substring_regex(plain, _PATTERNS[decimal])
     digits = pc.if_else(is_number, plain, None)
@@ -42,7 +37,7 @@ def read_numbers(cells: pa.Array, decimal: str) -> Numbers:
         digits = pc.replace_substring(digits, mark, "")
     values = _floats(pc.replace_substring(digits, ",", "."))
     known = pc.or_(is_number, pc.is_in(plain, _MISSING))
-    return Numbers(values, ~known.to_numpy(zero_copy_only=False))
+    return values, ~known.to_numpy(zero_copy_only=False)
 
 
 def yes_no_as_numbers(cells: pa.Array) -> pa.Array:

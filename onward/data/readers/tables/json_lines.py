@@ -68,9 +68,8 @@ def _records(text: TextFile) -> Iterator[tuple[list[int], list[Record], str]]:
         return
     numbers = count(1)
     for block in text.blocks(CHUNK_CHARACTERS):
-        if lines := {
-            n: line for line, n in zip(block.split("\n")[:-1], numbers, strict=False) if line.strip()
-        }:
+        numbered = zip(block.split("\n")[:-1], numbers, strict=False)
+        if lines := {n: line for line, n in numbered if line.strip()}:
             yield list(lines), [_record(_parse(line, n), f"Line {n}") for n, line in lines.items()], "Line"
 
 
