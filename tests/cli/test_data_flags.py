@@ -54,4 +54,4 @@ def test_encoding_reaches_every_file_that_a_command_reads(onward, refusal):
     ]
     assert not any("Windows-1252" in result.err for result in results)
     assert {row["label"] for row in table(results[-1].out)} <= {"да", "нет"}
-    assert "'klingon' is not an encoding" in refusal("eval run a.csv --encoding klingon")
+    assert "cannot be read as 'klingon'" in refusal("eval run a.csv --encoding klingon")
