@@ -1,6 +1,7 @@
 """The errors that a user can cause, and the warning that Onward raises."""
 
 import re
+import warnings
 
 __all__ = ["DataError", "ModelError", "OnwardError", "OnwardWarning", "ShapeError", "UnsupportedError"]
 
@@ -42,3 +43,7 @@ class OnwardWarning(UserWarning):
 
     def __str__(self) -> str:
         return printable(super().__str__())
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, OnwardWarning, stacklevel=3)

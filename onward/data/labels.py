@@ -10,10 +10,10 @@ from functools import cached_property
 import numpy as np
 
 from onward.data.readers.arrays import MAX_CLASSES
-from onward.data.readers.files import listed, warn
+from onward.data.readers.files import listed
 from onward.data.readers.limits import MAX_NAMED_CLASSES
 from onward.data.request import Request
-from onward.errors import DataError
+from onward.errors import DataError, warn
 from onward.ir import Array
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,15}(\.[0-9]*|,00?)?([eE][+-]?[0-9]{1,2})?")

@@ -10,11 +10,11 @@ from typing import cast
 from onward.data.builtin.catalog import DATASETS, load_builtin
 from onward.data.dataset import DataInfo, Dataset
 from onward.data.readers.arrays import IGNORED_LABEL, Targets
-from onward.data.readers.files import IMAGE_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES, warn
+from onward.data.readers.files import IMAGE_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES
 from onward.data.readers.npz import load_arrays
 from onward.data.request import Form, Request
 from onward.data.vocabulary import Vocabulary
-from onward.errors import DataError
+from onward.errors import DataError, warn
 
 _FORMS: dict[str, Form] = {
     **dict.fromkeys((".npz", ".npy"), "arrays"),

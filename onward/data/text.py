@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
 
-from onward.data.readers.files import errors_about, opened, warn
+from onward.data.readers.files import errors_about, opened
 from onward.data.readers.limits import MAX_LINE_LENGTH
-from onward.errors import DataError
+from onward.errors import DataError, warn
 
 _SCAN_BYTES = 1 << 16
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]

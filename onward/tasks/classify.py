@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from onward.data import DataInfo, Dataset, Samples
-from onward.data.readers.files import warn
 from onward.data.request import Request
-from onward.errors import DataError
+from onward.errors import DataError, warn
 from onward.frontend.imported.files.metadata import stored_class_count
 from onward.frontend.imported.model import ImportedModel, analysis_of
 from onward.frontend.losses.binary import BCEWithLogitsLoss

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from onward.errors import printable as printable
+from onward.errors import printable
 from onward.training.progress import Metrics
 from onward.training.score import Score
 

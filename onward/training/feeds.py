@@ -1,7 +1,6 @@
 """Turns whatever `fit` and `evaluate` are given into this rank's batches, and feeds them to the step."""
 
 import hashlib
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onward.data import Batch, Samples, batches
-from onward.errors import DataError, OnwardWarning
+from onward.errors import DataError, warn
 from onward.frontend.nn.module import Module, input_names, takes_raw_data
 from onward.frontend.tensor import as_array
 from onward.frontend.tensor.pytorch import is_from_torch
@@ -171,11 +170,9 @@ def rows_or_batches(data: Any, model: Module) -> Samples | Iterable[Any]:
     if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise DataError(f"The data is a {type(data).__name__}. Give {_FORMS}. `load_dataset` reads files.")
     if is_from_torch(data) and hasattr(data, "__getitem__") and not isinstance(data, Iterable):
-        warnings.warn(
+        warn(
             f"Each item of the PyTorch {type(data).__name__} is taken as a whole batch. If its items are "
-            "single rows, pass `DataLoader(data, batch_size=...)`.",
-            OnwardWarning,
-            stacklevel=2,
+            "single rows, pass `DataLoader(data, batch_size=...)`."
         )
     batched: Iterable[Any] = data
     return batched

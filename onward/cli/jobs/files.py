@@ -7,8 +7,7 @@ from pathlib import Path
 from onward.cli.flags import given
 from onward.cli.jobs.objective import Preferences
 from onward.cli.jobs.sources import ModelSource, model_file
-from onward.data.readers.files import warn
-from onward.errors import OnwardError
+from onward.errors import OnwardError, warn
 from onward.frontend.export import export
 from onward.frontend.grad import grad
 from onward.frontend.imported.files.saving import writing

@@ -17,7 +17,7 @@ from onward.backends import BackendChoice, find_device
 from onward.cli.jobs.objective import Preferences
 from onward.cli.jobs.sources import ModelSource
 from onward.cli.options import EvalOptions, InferenceOptions, ModelOptions, PredictOptions
-from onward.errors import OnwardError
+from onward.errors import OnwardError, printable
 from onward.frontend.imported.files.saving import writing
 from onward.frontend.optim import SGD
 from onward.runtime import count_threads, current_world
@@ -25,7 +25,7 @@ from onward.tasks import find_task, infer_task
 from onward.tasks.answers import Predictor, Table, write_csv
 from onward.tasks.regress import Regress, predict_numbers
 from onward.tasks.task import DataSource, Task
-from onward.training.display import plain_console, printable
+from onward.training.display import plain_console
 from onward.training.evaluation import inference_batch_size
 from onward.training.preparation.card import Card
 from onward.training.preparation.needs import output_width

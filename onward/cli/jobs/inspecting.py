@@ -7,10 +7,11 @@ from dataclasses import asdict
 from onward.cli.jobs import summary
 from onward.cli.jobs.sources import model_file, tune
 from onward.cli.options import ModelOptions
+from onward.errors import printable
 from onward.frontend.imported.inspection import Inspection, WeightInfo, inspect
 from onward.frontend.imported.model import ImportedModel
 from onward.frontend.nn.module import listed
-from onward.training.display import plain_console, printable
+from onward.training.display import plain_console
 
 _WIDEST_NAME = 60
 

@@ -10,9 +10,8 @@ from onward.cli.jobs.factory import find_function, is_python
 from onward.cli.options import LossOptions
 from onward.data import DataInfo, Dataset
 from onward.data.readers.arrays import Targets
-from onward.data.readers.files import warn
 from onward.data.request import Request
-from onward.errors import DataError, OnwardError
+from onward.errors import DataError, OnwardError, warn
 from onward.frontend.losses import IGNORED, LOSSES, Loss, find_loss
 from onward.tasks import TASKS, find_task, guess_task
 from onward.tasks.classify import CROSS_ENTROPY

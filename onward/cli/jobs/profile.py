@@ -9,9 +9,8 @@ from time import monotonic
 from rich.console import Console
 
 from onward.data.samples import Batch
-from onward.errors import OnwardError
+from onward.errors import OnwardError, printable
 from onward.runtime.profiling import Timing, profiling
-from onward.training.display import printable
 from onward.training.trainer import Trainer, stepper_of
 
 TRACE_FILE = "profile.json"

@@ -11,9 +11,8 @@ from onward.cli.jobs.factory import call_factory, is_python
 from onward.cli.options import DataOptions, ModelOptions
 from onward.data import DataInfo
 from onward.data.load import form_of
-from onward.data.readers.files import warn
 from onward.data.request import Needs, Request
-from onward.errors import ModelError, OnwardError
+from onward.errors import ModelError, OnwardError, warn
 from onward.frontend.imported.model import ImportedModel, load, new_head_of
 from onward.frontend.imported.pretrained import is_pretrained
 from onward.frontend.nn.init import manual_seed

@@ -8,14 +8,13 @@ from rich.console import Console
 
 from onward.cli.jobs.objective import Objective
 from onward.data import DATASETS, Dataset, Samples
-from onward.data.readers.files import warn
 from onward.data.request import Request
 from onward.data.tokenizer import MASK
+from onward.errors import printable, warn
 from onward.frontend.imported.analysis.findings import findings
 from onward.frontend.imported.model import ImportedModel, analysis_of
 from onward.frontend.nn.module import Module
 from onward.frontend.optim import FineTune, Optimizer
-from onward.training.display import printable
 from onward.training.trainer import Trainer, stepper_of
 
 Line = tuple[str, str]

@@ -1,12 +1,11 @@
-"""Opens the user's files, and words the errors and warnings about them."""
+"""Opens the user's files, and words the errors about them."""
 
-import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path, PureWindowsPath
 
-from onward.errors import DataError, OnwardWarning
+from onward.errors import DataError
 
 GZIP_MAGIC = b"\x1f\x8b"
 HELD_OUT = ("val", "valid", "validation", "test")
@@ -36,10 +35,6 @@ def listed(texts: Sequence[str], most: int = 8) -> str:
         repr(text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}...") for text in texts[:most]
     ]
     return ", ".join(shown) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, OnwardWarning, stacklevel=3)
 
 
 @contextmanager

@@ -15,12 +15,12 @@ import numpy as np
 from onward.data.dataset import Dataset, describe_images
 from onward.data.labels import Classes, as_target
 from onward.data.order import shuffled
-from onward.data.readers.files import HELD_OUT, IMAGE_SUFFIXES, errors_about, listed, warn
+from onward.data.readers.files import HELD_OUT, IMAGE_SUFFIXES, errors_about, listed
 from onward.data.readers.images import ImageShape, decode, shape_of
 from onward.data.readers.spool import spooled
 from onward.data.request import Request
 from onward.data.samples import UNNAMED_INPUT, LazyRows, Samples
-from onward.errors import DataError
+from onward.errors import DataError, warn
 from onward.ir import Array
 
 # Up to this size, images are decoded once, into a temporary file. Beyond, they are decoded batch by batch.

@@ -11,11 +11,11 @@ import numpy as np
 from onward.data.dataset import DataInfo, Dataset, describe_images
 from onward.data.labels import Classes, as_target, spelled
 from onward.data.readers.arrays import InputLayout, is_multi_hot, is_one_hot, loses_precision, read_targets
-from onward.data.readers.files import HELD_OUT, errors_about, listed, warn
+from onward.data.readers.files import HELD_OUT, errors_about, listed
 from onward.data.readers.npy import read_arrays
 from onward.data.request import Request
 from onward.data.samples import UNNAMED_INPUT, Samples, check_lengths, checked_rows
-from onward.errors import DataError
+from onward.errors import DataError, warn
 from onward.ir import Array
 
 _TARGET = "y"

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from onward.errors import OnwardError, OnwardWarning
+from onward.errors import OnwardError, warn
 from onward.ir import Array
 
 # Version 1 stored every frozen weight, and had no `sources`.
@@ -73,7 +72,7 @@ class Checkpoints:
                 faults.append(f"The checkpoint {path} is damaged ({_reason(error)}).")
                 continue
             if faults:
-                warnings.warn(f"{' '.join(faults)} Resuming from {path}.", OnwardWarning, stacklevel=2)
+                warn(f"{' '.join(faults)} Resuming from {path}.")
             self._last_good = path
             return checkpoint
         if faults:

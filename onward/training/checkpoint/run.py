@@ -1,14 +1,13 @@
 """A run that is kept on disk: what a checkpoint holds, and how it gets from and to the ranks."""
 
 import time
-import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from onward.errors import OnwardError, OnwardWarning
+from onward.errors import OnwardError, warn
 from onward.frontend.export import export
 from onward.frontend.nn.module import state_names
 from onward.frontend.state import Buffer
@@ -131,7 +130,7 @@ class Run:
             except NeedsDataError:
                 save_weights(self._stepper.model, self.folder.path / WEIGHTS_FILE)
                 message = f"A `forward` that looks at its data has no graph. The run has only {WEIGHTS_FILE}."
-                warnings.warn(message, OnwardWarning, stacklevel=2)
+                warn(message)
 
         self._stepper.flush()  # afterwards all ranks hold the same model
         self._world.on_rank_zero(write)
@@ -158,7 +157,7 @@ class Run:
                 f"another folder.{_OLD_READER_HINT if read_differently else ''}"
             )
         if changes := _changes(facts["settings"], self._settings):
-            warnings.warn(f"The run goes on with other settings: {changes}.", OnwardWarning, stacklevel=2)
+            warn(f"The run goes on with other settings: {changes}.")
 
 
 def _require_adapters(stepper: Stepper, stored: set[str]) -> None:

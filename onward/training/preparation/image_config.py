@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from onward.data.readers.files import opened, warn
-from onward.errors import DataError
+from onward.data.readers.files import opened
+from onward.errors import DataError, warn
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from onward.data import DataInfo, Samples
-from onward.data.readers.files import listed, warn
+from onward.data.readers.files import listed
 from onward.data.samples import UNNAMED_INPUT
 from onward.data.tokenizer import IDS, MASK, TYPES
-from onward.errors import DataError
+from onward.errors import DataError, warn
 from onward.frontend.nn.module import Module, input_names
 from onward.ir import Array
 from onward.training.preparation.card import Card

@@ -6,8 +6,7 @@ import numpy as np
 
 from onward.data import DataInfo, Dataset
 from onward.data.held_out import Split
-from onward.data.readers.files import warn
-from onward.errors import OnwardError
+from onward.errors import OnwardError, warn
 from onward.ir import Array
 
 

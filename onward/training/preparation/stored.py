@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from onward.data import DataInfo, Dataset, Samples
-from onward.data.readers.files import warn
+from onward.errors import warn
 from onward.frontend.imported.files.metadata import DATA_INFO_KEY
 from onward.frontend.imported.model import ImportedModel, analysis_of
 from onward.frontend.losses import Loss

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onward.data import Samples
-from onward.data.readers.files import warn
+from onward.errors import warn
 from onward.frontend.imported.model import ImportedModel, analysis_of, path_of
 from onward.training.preparation.card import Card, card_of
 from onward.training.preparation.image_config import (

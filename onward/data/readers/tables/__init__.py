@@ -6,7 +6,7 @@ from pathlib import Path
 from onward.data.dataset import DataInfo, Dataset, describe_text
 from onward.data.labels import Classes, as_target
 from onward.data.readers.arrays import is_multi_hot, is_one_hot
-from onward.data.readers.files import JSON_SUFFIXES, PARQUET_SUFFIXES, errors_about, warn
+from onward.data.readers.files import JSON_SUFFIXES, PARQUET_SUFFIXES, errors_about
 from onward.data.readers.spool import Spool
 from onward.data.readers.tables.converter import Converter
 from onward.data.readers.tables.delimited import open_delimited
@@ -20,7 +20,7 @@ from onward.data.schema import Schema
 from onward.data.text import TextFile
 from onward.data.tokenizer import Encoder, joined
 from onward.data.vocabulary import Vocabulary
-from onward.errors import DataError
+from onward.errors import DataError, warn
 from onward.ir import Array
 
 

@@ -6,13 +6,12 @@ from itertools import islice
 
 import pyarrow.compute as pc
 
-from onward.data.readers.files import warn
 from onward.data.readers.limits import MAX_LINE_LENGTH
 from onward.data.readers.tables.cells import vote_on_decimal
 from onward.data.readers.tables.layout import Layout, find_layout
 from onward.data.readers.tables.table import CHUNK_CHARACTERS, Chunk, Table
 from onward.data.text import TextFile
-from onward.errors import DataError
+from onward.errors import DataError, warn
 
 _SAMPLE_CHARACTERS = 1 << 18
 _TOTALS = ("total", "totals", "grand total", "sum", "summe")
