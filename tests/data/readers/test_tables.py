@@ -214,3 +214,14 @@ def test_ragged_rows_are_found_after_cells_of_several_lines(load):
     assert rows_of(load(content, standardize=False)).ravel().tolist() == [1, 2, 3]
     with pytest.raises(DataError, match="Line 8 has 3 cells"):
         load(content + '4,r,"x,"\n')
+
+
+@pytest.mark.parametrize(("name", "saved"), [("lists.jsonl", json_lines), ("lists.parquet", parquet)])
+def test_a_list_that_is_longer_than_any_in_the_first_rows_gets_one_warning(
+    tmp_path, monkeypatch, name, saved
+):
+    monkeypatch.setattr("onward.data.readers.tables.json_lines.CHUNK_CHARACTERS", 256)
+    columns = {"v": [[i, -i] for i in range(99)] + [[1, 2, 3]], "label": ["a", "b"] * 50}
+    with pytest.warns(OnwardWarning, match=r"first rows lack 'v\[2\]'") as caught:
+        data = load_dataset(write(tmp_path, {name: saved(columns)}) / name)
+    assert (len(caught), data.info.shape) == (1, (2,))

@@ -9,7 +9,15 @@ from typing import Any
 import pyarrow as pa
 
 from onward.data.readers.limits import MAX_JSON_ARRAY_BYTES
-from onward.data.readers.tables.table import CHUNK_CHARACTERS, Chunk, Table, check_width, name_key, no_rows
+from onward.data.readers.tables.table import (
+    CHUNK_CHARACTERS,
+    Chunk,
+    Table,
+    check_width,
+    name_key,
+    no_rows,
+    warn_of_late_columns,
+)
 from onward.data.text import TextFile
 from onward.errors import DataError
 
@@ -33,16 +41,19 @@ def open_json_lines(text: TextFile, decimal: str | None) -> Table:
         names |= dict.fromkeys(new)
         keys.update(map(name_key, new))
         check_width(len(names))
-    return Table(list(names), partial(_chunks, text, list(names)), decimal or ".")
+    return Table(list(names), partial(_chunks, text, list(names), set()), decimal or ".")
 
 
-def _chunks(text: TextFile, names: list[str]) -> Iterator[Chunk]:
+def _chunks(text: TextFile, names: list[str], late: set[str]) -> Iterator[Chunk]:
     known, by_key = set(names), {name_key(name): name for name in names}
     step = max(1, _CELLS_AT_ONCE // max(1, len(names)))
     for numbers, records, unit in _records(text):
         for record in records:
             for key in record.keys() - known:
-                record.setdefault(by_key.get(name_key(key), key), record[key])
+                name = by_key.get(name_key(key), key)
+                record.setdefault(name, record[key])
+                if name not in known and record[key] is not None:
+                    warn_of_late_columns({name}, late)
         for start in range(0, len(records), step):
             some = records[start : start + step]
             columns = {name: _strings([record.get(name) for record in some]) for name in names}

@@ -12,22 +12,22 @@ import pyarrow.parquet as pq
 
 from onward.data.readers.files import opened
 from onward.data.readers.limits import MAX_ROWS
-from onward.data.readers.tables.table import Chunk, Table, check_width, no_rows
+from onward.data.readers.tables.table import Chunk, Table, check_width, no_rows, warn_of_late_columns
 from onward.errors import DataError
 
 _CELLS_AT_ONCE, _MOST_ROWS = 1 << 20, 1 << 13
 
 
 def open_parquet(path: Path, decimal: str | None) -> Table:
-    first = next(_chunks(path, 64), None)
+    first = next(_chunks(path, 64, None, set()), None)
     if first is None:
         raise no_rows()
     names = list(first.columns)
     rows = min(_MOST_ROWS, _CELLS_AT_ONCE // max(1, len(names)))
-    return Table(names, partial(_chunks, path, rows, names), decimal or ".")
+    return Table(names, partial(_chunks, path, rows, names, set()), decimal or ".")
 
 
-def _chunks(path: Path, rows: int, names: list[str] | None = None) -> Iterator[Chunk]:
+def _chunks(path: Path, rows: int, names: list[str] | None, late: set[str]) -> Iterator[Chunk]:
     done = 0
     with _reading(path) as file:
         for batch in file.iter_batches(rows, use_threads=False):
@@ -35,6 +35,7 @@ def _chunks(path: Path, rows: int, names: list[str] | None = None) -> Iterator[C
             pairs = zip(batch.schema.names, batch.columns, strict=True)
             columns = dict(column for name, cells in pairs for column in _flattened(name.strip(), cells))
             if names is not None:
+                warn_of_late_columns(columns.keys() - names, late)
                 nothing = pa.nulls(len(batch), pa.string())
                 columns = {name: columns.get(name, nothing) for name in names}
             if len(batch):

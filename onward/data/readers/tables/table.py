@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from onward.data.readers.files import listed
 from onward.data.readers.limits import MAX_COLUMNS
-from onward.errors import DataError
+from onward.errors import DataError, warn
 
 CHUNK_CHARACTERS = 1 << 21
 _SPACING = re.compile(r"[\s_.\-\ufeff]+")
@@ -84,6 +84,13 @@ def name_key(name: str) -> str:
 def check_width(columns: int) -> None:
     if columns > MAX_COLUMNS:
         raise DataError(f"It has more columns than the limit of {MAX_COLUMNS:,}. Save such rows as .npz.")
+
+
+def warn_of_late_columns(late: set[str], seen: set[str]) -> None:
+    """Warns once for each file, as the names pile up in `seen`."""
+    if late and not seen:
+        warn(f"The first rows lack {listed(sorted(late))}, so that is left out. Put a complete row first.")
+    seen |= late
 
 
 def no_rows() -> DataError:
