@@ -71,14 +71,14 @@ def _infer(
     attrs = {name: value.thaw() if isinstance(value, _FrozenArray) else value for name, value in frozen}
     if op == "MaxUnpool" and known and types[0] is not None:  # ONNX does not read the stated shape
         return (TensorType(types[0].dtype, tuple(known[0][1].thaw().tolist())),)
+    operands = [type_ for type_ in types if type_ is not None]
     try:
         inferred = _ask_onnx(op, types, attrs, known, outputs)
-        inferred = (_match_runtime(op, types, attrs, known, inferred[0]), *inferred[1:])
-        _check(op, [type_ for type_ in types if type_ is not None], attrs, inferred[0])
+        inferred = (_match_runtime(op, operands, attrs, known, inferred[0]), *inferred[1:])
+        _check(op, operands, attrs, inferred[0])
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
         reason = re.sub(r"\[\w+\]\s*", "", str(error)).strip()
-        operands = " and ".join(str(type_) for type_ in types if type_ is not None)
-        raise ShapeError(f"{op} cannot take {operands}: {reason}") from None
+        raise ShapeError(f"{op} cannot take {' and '.join(map(str, operands))}: {reason}") from None
     return inferred
 
 
@@ -126,37 +126,29 @@ def _ask_onnx(
     found = onnx.shape_inference.infer_node_outputs(
         schema, node, input_types, data, opset_imports=[helper.make_opsetid("", OPSET)]
     )
-    return tuple(_concrete(op, found.get(name)) for name in node.output)
+    return tuple(_concrete(op, found.get(name, onnx.TypeProto()).tensor_type) for name in node.output)
 
 
-def _concrete(op: str, inferred: onnx.TypeProto | None) -> TensorType:
-    tensor = inferred.tensor_type if inferred is not None else None
-    if (
-        tensor is None
-        or not tensor.HasField("shape")
-        or not all(d.HasField("dim_value") for d in tensor.shape.dim)
-    ):
+def _concrete(op: str, tensor: onnx.TypeProto.Tensor) -> TensorType:
+    if not tensor.HasField("shape") or not all(dim.HasField("dim_value") for dim in tensor.shape.dim):
         raise DynamicShapeError(f"the output shape of {op} is not known before it runs")
     shape = tuple(dim.dim_value for dim in tensor.shape.dim)
     return TensorType(helper.tensor_dtype_to_np_dtype(tensor.elem_type), shape)
 
 
 def _match_runtime(
-    op: str, types: _Types, attrs: Mapping[str, Any], known: _Known, result: TensorType
+    op: str, operands: list[TensorType], attrs: Mapping[str, Any], known: _Known, result: TensorType
 ) -> TensorType:
     """Where ONNX's inference and ONNX Runtime's kernels disagree on a shape, takes the runtime's."""
-    x, shape = types[0] if types else None, list(result.shape)
-    if x is not None and op == "Resize" and (scales := dict(known).get(2)) is not None:
+    shape = list(result.shape)
+    if op == "Resize" and (scales := dict(known).get(2)) is not None:
         for axis, scale in zip(attrs.get("axes") or range(len(shape)), scales.thaw(), strict=False):
-            shape[axis] = int(scale * np.float32(x.shape[axis]))  # in single precision, 10 * 0.7 is 7
-    if (
-        x is not None
-        and op == "ConvTranspose"
-        and "SAME" in attrs["auto_pad"]
-        and "output_shape" not in attrs
-    ):
+            shape[axis] = int(
+                scale * np.float32(operands[0].shape[axis])
+            )  # in single precision, 10 * 0.7 is 7
+    if op == "ConvTranspose" and "SAME" in attrs["auto_pad"] and "output_shape" not in attrs:
         for axis, stride in enumerate(attrs.get("strides") or (1,) * (len(shape) - 2), start=2):
-            shape[axis] = min(shape[axis], x.shape[axis] * stride)  # whatever the `output_padding`
+            shape[axis] = min(shape[axis], operands[0].shape[axis] * stride)  # whatever the `output_padding`
     return TensorType(result.dtype, tuple(shape))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
@@ -78,6 +78,14 @@ class Node:
         return f"{self.op}({', '.join(str(value.type) for value in self.operands)})"
 
 
+def _operator(name: str) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: emit(name, (self, other))[0]
+
+
+def _reflected(name: str) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: emit(name, (other, self))[0]
+
+
 class Value:
     """A tensor of known dtype and shape: a placeholder, a literal or an output of a node.
 
@@ -119,29 +127,15 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a graph value has no truth value; compare it with `is None`")
 
-    def __add__(self, other: Operand) -> Value:
-        return op.Add(self, other)
-
-    def __radd__(self, other: Operand) -> Value:
-        return op.Add(other, self)
-
-    def __sub__(self, other: Operand) -> Value:
-        return op.Sub(self, other)
-
-    def __rsub__(self, other: Operand) -> Value:
-        return op.Sub(other, self)
-
-    def __mul__(self, other: Operand) -> Value:
-        return op.Mul(self, other)
-
-    def __rmul__(self, other: Operand) -> Value:
-        return op.Mul(other, self)
-
-    def __truediv__(self, other: Operand) -> Value:
-        return op.Div(self, other)
-
-    def __rtruediv__(self, other: Operand) -> Value:
-        return op.Div(other, self)
+    __add__, __radd__ = _operator("Add"), _reflected("Add")
+    __sub__, __rsub__ = _operator("Sub"), _reflected("Sub")
+    __mul__, __rmul__ = _operator("Mul"), _reflected("Mul")
+    __truediv__, __rtruediv__ = _operator("Div"), _reflected("Div")
+    __matmul__, __rmatmul__ = _operator("MatMul"), _reflected("MatMul")
+    __lt__, __le__ = _operator("Less"), _operator("LessOrEqual")
+    __gt__, __ge__ = _operator("Greater"), _operator("GreaterOrEqual")
+    __and__, __or__ = _operator("And"), _operator("Or")
+    equal = _operator("Equal")
 
     def __pow__(self, other: Operand) -> Value:
         return op.Pow(self, other if isinstance(other, Value) else constant(other, self.dtype))
@@ -149,41 +143,14 @@ class Value:
     def __rpow__(self, other: Operand) -> Value:
         return op.Pow(constant(other, self.dtype), self)
 
-    def __matmul__(self, other: Operand) -> Value:
-        return op.MatMul(self, other)
-
-    def __rmatmul__(self, other: Operand) -> Value:
-        return op.MatMul(other, self)
-
     def __neg__(self) -> Value:
         return op.Neg(self)
 
     def __abs__(self) -> Value:
         return op.Abs(self)
 
-    def __lt__(self, other: Operand) -> Value:
-        return op.Less(self, other)
-
-    def __le__(self, other: Operand) -> Value:
-        return op.LessOrEqual(self, other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return op.Greater(self, other)
-
-    def __ge__(self, other: Operand) -> Value:
-        return op.GreaterOrEqual(self, other)
-
-    def __and__(self, other: Operand) -> Value:
-        return op.And(self, other)
-
-    def __or__(self, other: Operand) -> Value:
-        return op.Or(self, other)
-
     def __invert__(self) -> Value:
         return op.Not(self)
-
-    def equal(self, other: Operand) -> Value:
-        return op.Equal(self, other)
 
     def astype(self, dtype: DTypeLike) -> Value:
         wanted = np.dtype(dtype)
@@ -273,4 +240,4 @@ def full(type_: TensorType, fill: float) -> Value:
 
 
 # Imported last: the operators above call the builder, and the builder makes these values.
-from onward.ir.builder import op  # noqa: E402
+from onward.ir.builder import emit, op  # noqa: E402

@@ -108,15 +108,13 @@ def _activations(op: str, names: Sequence[str], attrs: Mapping[str, Any]) -> lis
     by_position = [op == "RNN" and len(given) == len(names) for given in lists]
     activations = []
     for position, name in enumerate(names):
-        if name.lower() not in known:
+        if (found := known.get(name.lower())) is None:
             raise UnsupportedError(
                 f"{op} has no activation {name!r}; ONNX has {', '.join(sorted(_PARAMETERS))}"
             )
         parameters = [
             given[position] if positional else given.pop(0) if given else default
-            for default, given, positional in zip(
-                _PARAMETERS[known[name.lower()]], lists, by_position, strict=False
-            )
+            for default, given, positional in zip(_PARAMETERS[found], lists, by_position, strict=False)
         ]
-        activations.append(Activation(known[name.lower()], tuple(parameters)))
+        activations.append(Activation(found, tuple(parameters)))
     return activations

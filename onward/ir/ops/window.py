@@ -91,6 +91,12 @@ class Window:
             inside = inside & (coordinates >= 0) & (coordinates < size)
         return np.where(inside, flat, PADDING).reshape(self.taps, self.positions)
 
+    def reads(self) -> tuple[Array, Array, Array]:
+        """The tap, the output position and the input pixel of every read that is not of padding."""
+        sources = self.sources()
+        taps, positions = np.nonzero(sources != PADDING)
+        return taps, positions, sources[taps, positions]
+
 
 def conv_window(attrs: Mapping[str, Any], x: Value, w: Value, y: Value) -> Window:
     return Window.of(attrs, x.shape[2:], y.shape[2:], w.shape[2:])
