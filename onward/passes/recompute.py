@@ -59,9 +59,7 @@ def _patch_bytes(node: Node) -> int:
 def _cheap(forward: Sequence[Node], activations: set[Value], saved: set[Value]) -> set[Value]:
     chosen: set[Value] = set()
     for node in forward:
-        if node.op in _CHEAP and all(
-            x not in activations or x in saved or x in chosen for x in node.operands
-        ):
+        if node.op in _CHEAP and activations.intersection(node.operands) - saved <= chosen:
             chosen.update(activations.intersection(node.outputs))
     return chosen
 
@@ -99,6 +97,7 @@ def _inside_blocks(forward: Sequence[Node], activations: set[Value], saved: set[
 def _rebuilt(step: Graph, forward: set[Node], dropped: set[Value]) -> Graph:
     first: dict[Value, Value] = {}  # each value of the old graph, in the new one
     second: dict[Value, Value] = {}  # what the backward pass reads in its place
+    at_hand = {x for node in step.nodes for x in node.operands} - dropped  # needs no recomputing
 
     def ready(value: Value) -> Value:
         if value not in second:
@@ -108,12 +107,13 @@ def _rebuilt(step: Graph, forward: set[Node], dropped: set[Value]) -> Graph:
         return second[value]
 
     def read(value: Value) -> Value:
-        if value in dropped and value not in second:
-            for node in ancestors([value], stop=_Done(dropped, second)):
+        if value not in at_hand:
+            for node in ancestors([value], stop=at_hand):
                 with scope(node.scope):
                     inputs = [None if x is None else ready(x) for x in node.inputs]
                     outputs = _again(node, inputs, [first[y] for y in node.outputs[1:]])
                 second.update((y, new) for y, new in zip(node.outputs, outputs, strict=False) if y in dropped)
+                at_hand.update(node.outputs)
         return ready(value) if value.node is None or value.node in forward else first[value]
 
     for node in step.nodes:
@@ -124,16 +124,6 @@ def _rebuilt(step: Graph, forward: set[Node], dropped: set[Value]) -> Graph:
         with scope(node.scope):
             first.update(zip(node.outputs, replay(node, inputs), strict=True))
     return Graph(step.inputs, {name: first.get(value, value) for name, value in step.outputs.items()})
-
-
-class _Done:
-    """The values that need no recomputing."""
-
-    def __init__(self, dropped: set[Value], second: dict[Value, Value]) -> None:
-        self._dropped, self._second = dropped, second
-
-    def __contains__(self, value: object) -> bool:
-        return value not in self._dropped or value in self._second
 
 
 def _again(node: Node, inputs: list[Value | None], statistics: list[Value]) -> Sequence[Value]:

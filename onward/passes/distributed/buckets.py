@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from onward.ir import DType, TensorType, Value, op
+from onward.ir import DType, TensorType, Value
 from onward.ir.ops.collectives import bucket_sum, sparse_sum
 from onward.ir.types import FLOAT32, FLOAT64
 
@@ -38,12 +38,6 @@ def dense_sums(values: Sequence[Value], wire: DType | None = None) -> list[Value
         wire = FLOAT64 if any(value.dtype == FLOAT64 for value in values) else FLOAT32
     sums = bucket_sum([value.astype(wire) for value in values])
     return [total.astype(value.dtype) for total, value in zip(sums, values, strict=True)]
-
-
-def saturated(gradient: Value, share: Value) -> Value:
-    """Limits a rank to its share of float16's range. The shares add up to 1, so no sum can overflow."""
-    limit = (share * FLOAT16_LIMIT).astype(gradient.dtype)
-    return op.Clip(gradient, -limit, limit)
 
 
 def top_k_sums(values: Sequence[Value], share: float) -> tuple[Sequence[Value], Sequence[Value]]:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 from onward.errors import UnsupportedError
 from onward.ir import Graph, Node, Value, emit, full
+from onward.ir.bodies import bodies_of, nested_nodes
 from onward.ir.graph import NEXT
 from onward.ir.ops.collectives import CONTRIBUTION, SUM, is_collective
 
@@ -16,7 +17,12 @@ def order_collectives(graph: Graph, feeds: Collection[str], *, idle: bool) -> Gr
 
     An `idle` rank has no rows, and traced the step on dummy ones. It is made to add zeros and read no feed.
     """
-    _refuse_in_bodies(graph)
+    for node in nested_nodes(graph):
+        if any(is_collective(inner) for body in bodies_of(node).values() for inner in body.nodes):
+            raise UnsupportedError(
+                f"A BatchNorm inside {node.op} cannot be synchronised. Freeze it, or leave out "
+                "--sync-batchnorm."
+            )
     order = {node: position for position, node in enumerate(_in_order(graph))}
     kept: dict[str, Value] = {}
 
@@ -67,14 +73,3 @@ def _without_own_statistics(graph: Graph, feeds: Collection[str]) -> Graph:
             tainted.update(node.outputs)
     outputs = graph.outputs.items()
     return Graph(graph.inputs, {n: v for n, v in outputs if not (n.startswith(NEXT) and v in tainted)})
-
-
-def _refuse_in_bodies(graph: Graph) -> None:
-    for node in graph.nodes:
-        for body in (value for value in node.attrs.values() if isinstance(value, Graph)):
-            if any(map(is_collective, body.nodes)):
-                raise UnsupportedError(
-                    f"A BatchNorm inside {node.op} cannot be synchronised. Freeze it, or leave out "
-                    "--sync-batchnorm."
-                )
-            _refuse_in_bodies(body)

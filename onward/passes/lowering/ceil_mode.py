@@ -19,7 +19,7 @@ def _trimmed(node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
     if x is None:
         return None
     window = pool_window(node.attrs, x, node.outputs[0])
-    needed = [window.span(i) - window.before[i] - size for i, size in enumerate(window.input)]
+    needed = [window.overhang(i) for i in range(window.rank)]
     if len(node.outputs) > 1 and min(needed) < 0:  # cropping would change what the indices mean
         return None
     for i, extra in enumerate(needed):

@@ -1,6 +1,7 @@
 """Drops unread outputs from the ops that pay for each one: control flow and recurrent layers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from functools import partial
 
 from onward.ir import Graph, Node, Value, ancestors, emit, placeholder
 from onward.ir.bodies import bodies_of, graph_of
@@ -14,15 +15,8 @@ def prune(graph: Graph) -> Graph:
         return graph
     graph = graph.map_bodies(prune)
     while any(_has_unread_values(graph, node) for node in graph.nodes):
-        graph = _prune_once(graph)
+        graph = graph.rewrite(partial(_narrowed, graph)).map_bodies(prune)
     return graph
-
-
-def _prune_once(graph: Graph) -> Graph:
-    def rule(node: Node, inputs: list[Value | None]) -> Sequence[Value] | None:
-        return _narrowed(node, inputs, *_needed(graph, node)) if _has_unread_values(graph, node) else None
-
-    return graph.rewrite(rule).map_bodies(prune)
 
 
 def _has_unread_values(graph: Graph, node: Node) -> bool:
@@ -37,13 +31,11 @@ def _needed(graph: Graph, node: Node) -> tuple[list[int], list[int]]:
     outputs = {i for i, output in enumerate(node.outputs) if graph.uses(output)}
     if node.op == FORWARD:  # it saves all or nothing
         results = 1 + node.attrs["cell"].states
-        return list(range(len(node.inputs))), list(
-            range(results if max(outputs) < results else len(node.outputs))
-        )
+        count = results if max(outputs) < results else len(node.outputs)
+        return list(range(len(node.inputs))), list(range(count))
     if node.op == "If":
-        return sorted(
-            {0}.union(i + 1 for body in bodies_of(node).values() for i in _read(body, outputs))
-        ), sorted(outputs)
+        inputs = {i + 1 for body in bodies_of(node).values() for i in _read(body, outputs)}
+        return [0, *sorted(inputs)], sorted(outputs)
     # A Loop and its body start with the trip count and the condition, which the body gives back first.
     first, shift = (2, 1) if node.op == "Loop" else (0, 0)
     carried = carried_count(node)
@@ -67,7 +59,10 @@ def _read(body: Graph, positions: Iterable[int]) -> set[int]:
     return {i for i, value in enumerate(body.inputs.values()) if value in read}
 
 
-def _narrowed(node: Node, operands: list[Value | None], inputs: list[int], outputs: list[int]) -> list[Value]:
+def _narrowed(graph: Graph, node: Node, operands: list[Value | None]) -> list[Value] | None:
+    if not _has_unread_values(graph, node):
+        return None
+    inputs, outputs = _needed(graph, node)
     attrs = dict(node.attrs)
     body_inputs = [i - 1 for i in inputs[1:]] if node.op == "If" else inputs
     body_outputs = [0, *(i + 1 for i in outputs)] if node.op == "Loop" else outputs

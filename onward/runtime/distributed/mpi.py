@@ -41,10 +41,8 @@ class MpiWorld(World):
         self._left: dict[int, int] = {}  # the ranks that have ended, and how many collectives each began
         self._exit_notices = self.communicator.Dup()
         # A small all-reduce is waited for at once, so it must not queue behind the buckets.
-        self._sums, self._buckets = (
-            TransferQueue(self, background=False),
-            TransferQueue(self, background=True),
-        )
+        self._sums = TransferQueue(self, background=False)
+        self._buckets = TransferQueue(self, background=True)
         self._previous_hook, sys.excepthook = sys.excepthook, self._abort_on_exception
         atexit.register(self._leave, os.getpid())
         self.cores = self._share_of_cores()
@@ -80,9 +78,6 @@ class MpiWorld(World):
         joined = np.empty(sum(lengths), np.uint8)
         self._complete(self.communicator.Iallgatherv(mine, (joined, lengths)))
         return [json.loads(part.tobytes()) for part in np.split(joined, np.cumsum(lengths)[:-1])]
-
-    def barrier(self) -> None:
-        self._complete(self.communicator.Ibarrier())
 
     def transfer(self, collective: Collective, buckets: Sequence[Variable]) -> Transfer:
         return MpiTransfer(self._sums if collective.op == SUM else self._buckets, collective, buckets)
@@ -122,12 +117,12 @@ class MpiWorld(World):
         started = time.monotonic()
         while not done():
             waited = time.monotonic() - started
-            if waited < _SPIN_SECONDS:
-                _yield_core()
-            else:
+            if waited >= _SPIN_SECONDS:
                 self._buckets.is_idle()  # where MPI allows no thread, the others may be waiting for this
                 self._check_others(waited)
                 time.sleep(min(waited / 1000, _LONGEST_PAUSE))
+            elif hasattr(os, "sched_yield"):
+                os.sched_yield()  # with more ranks than cores, the rank that is waited for may need this one
 
     def _complete(self, request: MPI.Request) -> None:
         self.collectives += 1
@@ -180,9 +175,3 @@ class MpiWorld(World):
         sys.stderr.write(f"Rank {self.global_rank} of {self.world_size} failed:\n")
         self._previous_hook(kind, error, trace)
         self.abort(130 if isinstance(error, KeyboardInterrupt) else 1)
-
-
-def _yield_core() -> None:
-    """With more ranks than cores, the rank that is waited for may need this one."""
-    if hasattr(os, "sched_yield"):
-        os.sched_yield()

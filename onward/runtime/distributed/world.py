@@ -70,9 +70,6 @@ class World:
         """Shows a message once if all ranks fail with it. If the others go on, it ends them with `code`."""
         show(message)
 
-    def barrier(self) -> None:
-        """Returns once all ranks have called it."""
-
     def on_rank_zero(self, action: Callable[[], Any]) -> Any:
         """Runs `action` on rank 0 alone. All ranks get its result, which must be JSON, or its OnwardError."""
         return action()
