@@ -3,16 +3,8 @@
 import numpy as np
 
 from onward.backends.backend import Backend
-from onward.backends.portable import small_batch, winograd
-from onward.backends.portable.im2col import (
-    batch_first,
-    batch_last,
-    pick,
-    readers_of,
-    sum_picks,
-    unfold,
-    with_spare_position,
-)
+from onward.backends.portable import im2col, small_batch, winograd
+from onward.backends.portable.im2col import batch_first, batch_last
 from onward.backends.portable.registry import lowering
 from onward.ir import Node, Value, Window
 from onward.ir.ops.gradients import conv_input_gradient
@@ -29,7 +21,7 @@ def _grouped(x: Value, group: int, rows: int) -> Value:
 
 
 def _patches(x: Value, window: Window, group: int) -> Value:
-    return _grouped(unfold(batch_last(x), window), group, x.shape[1] // group * window.taps)
+    return _grouped(im2col.unfold(batch_last(x), window), group, x.shape[1] // group * window.taps)
 
 
 def _tiling(window: Window, group: int, w: Value, batch: int) -> winograd.Tiling | None:
@@ -89,24 +81,23 @@ def _input_gradient(backend: Backend, node: Node, g: Value, w: Value) -> Value:
 
 def _convolve_backward(g: Value, w: Value, window: Window, group: int) -> Value:
     """Gathers, for each pixel and tap, the output that read it. The matmul has a column for each pixel."""
-    sources = window.sources()
-    taps, positions = np.nonzero(sources != PADDING)
+    taps, positions, pixels = window.reads()
     readers = np.full((window.taps, window.pixels), PADDING)
-    readers[taps, sources[taps, positions]] = positions
+    readers[taps, pixels] = positions
     filters, channels = w.shape[0] // group, w.shape[1]
     swapped = w.reshape((group, filters, channels, window.taps)).transpose((0, 2, 1, 3))
-    patches = _grouped(pick(g, readers.ravel()), group, filters * window.taps)
+    patches = _grouped(im2col.pick(g, readers.ravel()), group, filters * window.taps)
     return _grouped(swapped, group, channels) @ patches
 
 
 def _multiply_then_fold(g: Value, w: Value, window: Window, group: int) -> Value:
     """A matmul with a column for each output gives the patches' gradients, and col2im adds them up."""
-    sources = window.sources()
-    table = readers_of(sources.ravel(), window.pixels)
+    table = im2col.readers_of(window.sources().ravel(), window.pixels)
     if (table == PADDING).any():
         # A zero column in `g` gives the table zeros to point at, which saves a copy of the matmul's result.
-        g = with_spare_position(g)
+        g = im2col.with_spare_position(g)
         table = np.where(table == PADDING, window.positions, table + table // window.positions)
     filters = w.shape[0] // group
     entries = _grouped(w, group, filters).mT @ _grouped(g, group, filters)
-    return sum_picks(entries.reshape((w.shape[1] * group, window.taps * g.shape[1], g.shape[2])), table)
+    entries = entries.reshape((w.shape[1] * group, window.taps * g.shape[1], g.shape[2]))
+    return im2col.sum_picks(entries, table)

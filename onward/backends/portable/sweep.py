@@ -7,10 +7,6 @@ from onward.ir.control import ScanStep, Values, length_of, scan, slice_like, unr
 from onward.passes.simplify import simplify
 
 
-def is_unrolled(backend: Backend, length: int) -> bool:
-    return 0 < length <= backend.unrolled_steps
-
-
 def sweep(
     backend: Backend, step: ScanStep, initial: Values, sequences: Values, *, reverse: bool = False
 ) -> tuple[Values, Values]:
@@ -30,11 +26,8 @@ def sweep(
     inputs, outputs = list(body.inputs.values()), list(body.outputs.values())
     recurrence = set(ancestors(outputs[:count]))
     read_later = [operand for node in body.nodes if node not in recurrence for operand in node.operands]
-    kept = [
-        v
-        for v in dict.fromkeys([*read_later, *outputs[count:]])
-        if v.node in recurrence or v in inputs[:count]
-    ]
+    wanted = dict.fromkeys([*read_later, *outputs[count:]])
+    kept = [value for value in wanted if value.node in recurrence or value in inputs[:count]]
     each_step = graph_of(inputs, [*outputs[:count], *kept])
     afterwards = graph_of([*kept, *inputs[count:]], outputs[count:])
 
@@ -42,6 +35,6 @@ def sweep(
         results = each_step(*carried, *slices, *captured)
         return results[:count], results[count:]
 
-    repeat = unrolled if is_unrolled(backend, length_of(sequences)) else scan
+    repeat = unrolled if 0 < length_of(sequences) <= backend.unrolled_steps else scan
     last, stacks = repeat(lean_step, initial, sequences, reverse=reverse)
     return last, afterwards(*stacks, *sequences, *captured)

@@ -8,7 +8,7 @@
 /* A field that holds the offset of a table, in int32s from the start of the struct. */
 typedef int32_t Table;
 #define TABLE(arguments, field) ((const int32_t *)(arguments) + (arguments)->field)
-/* One of the structs in a table that `listed` made. */
+/* One of the structs in a table, which `struct` makes from a list of structs. */
 #define ITEM(list, i) ((const void *)((list) + (list)[i]))
 
 #define UNROLLED _Pragma("GCC unroll 64")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from onward.backends.cpu.loops.formulas import STORAGE, formula, literal
+from onward.backends.cpu.lowerings.arguments import round_up
 from onward.backends.cpu.lowerings.sources import WORTH_THREADS
 from onward.backends.cpu.machine import Machine
 from onward.ir import Value
@@ -26,6 +27,7 @@ const char *run(const Call *call) {{
 # For each reduction, its name in functions.h and its initial value.
 _NAME: Mapping[str | None, str] = {"Add": "sum", "Max": "max", "Min": "min"}
 _START: Mapping[str | None, str] = {"Add": "0", "Max": "-INF", "Min": "INF"}
+_CACHE_LINE = 64  # bytes
 _BLOCK = 1024  # the columns of a long row that make one task
 _ROWS_PER_TOTAL, _MAX_PARTS = 64, 256
 # The rounding error of a running sum grows with each term. So a total across rows takes at most this many
@@ -57,12 +59,8 @@ class _Scratch:
         self.size = 0
 
     def take(self, size: int) -> str:
-        start, self.size = self.size, self.size + _whole_lines(size)
+        start, self.size = self.size, self.size + round_up(size, _CACHE_LINE)
         return f"(char *)call->scratch + {start}"
-
-
-def _whole_lines(size: int) -> int:
-    return -(-size // 64) * 64
 
 
 def _block(head: str, body: Sequence[str]) -> list[str]:
@@ -189,10 +187,8 @@ class _Writer:
         start, end, last = "0", str(whole), ""
         if self._blocks > 1:
             last = f"if (block == {self._blocks - 1})"
-            start, end = (
-                f"block * {_BLOCK}",
-                f"block == {self._blocks - 1} ? {whole} : (block + 1) * {_BLOCK}",
-            )
+            start = f"block * {_BLOCK}"
+            end = f"block == {self._blocks - 1} ? {whole} : (block + 1) * {_BLOCK}"
         lines = []
         if whole:
             head = f"for (long {i} = {start}, end = {end}; {i} < end; {i} += {self._lanes})"
@@ -261,12 +257,12 @@ class _Writer:
         return name
 
     def _row_buffer(self, buffer: Value) -> str:
-        size = _whole_lines(self._columns * buffer.dtype.itemsize)
+        size = round_up(self._columns * buffer.dtype.itemsize, _CACHE_LINE)
         rows = self._scratch.take(size * self._threads)
         return f"{rows} + {size}L * omp_get_thread_num()" if self._threads > 1 else rows
 
     def _declare_totals(self, name: str, step: Step) -> None:
-        pitch = _whole_lines(step.result.nbytes) // 4
+        pitch = round_up(step.result.nbytes, _CACHE_LINE) // 4
         totals = f"(float *)({self._scratch.take(4 * pitch * self._parts)})"
         self._before_tasks += [
             f"float *const {name} = {totals} + part * {pitch};",

@@ -1,7 +1,5 @@
 """Packs the sizes and offset tables that a kernel takes as an input, so that one build serves all shapes."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from onward.ir import Array, Value, constant
@@ -25,11 +23,6 @@ def struct(*fields: int | float | Array) -> Array:
         else:
             words.append(int(np.float32(field).view(np.int32)) if isinstance(field, float) else field)
     return np.concatenate([np.array(words, np.int32), *tables])
-
-
-def listed(structs: Sequence[Array]) -> Array:
-    """A table of structs of any sizes, for `ITEM`."""
-    return struct(*structs)
 
 
 def round_up(count: int, unit: int) -> int:

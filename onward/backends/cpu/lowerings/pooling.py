@@ -11,22 +11,11 @@ from onward.ir.types import BFLOAT16, FLOAT32
 _RANK = 3  # of the template's windows
 
 
-@lowering("MaxPool", "AveragePool")
-def _pool(machine: Machine, node: Node, x: Value) -> Value | None:
-    window = pool_window(node.attrs, x, node.outputs[0])
-    return _call(machine, node, window, [x], count_padding=node.attrs.get("count_include_pad", 0))
-
-
-@lowering("onward.MaxPoolGradient", "onward.AveragePoolGradient")
-def _pool_gradient(machine: Machine, node: Node, *operands: Value) -> Value | None:
-    count_padding = node.attrs.get("count_padding", 0)
-    return _call(machine, node, node.attrs["window"], list(operands), count_padding=count_padding)
-
-
-def _call(
-    machine: Machine, node: Node, window: Window, operands: list[Value], *, count_padding: int
-) -> Value | None:
+@lowering("MaxPool", "AveragePool", "onward.MaxPoolGradient", "onward.AveragePoolGradient")
+def _pool(machine: Machine, node: Node, *operands: Value) -> Value | None:
     result, name = node.outputs[0], node.op.removeprefix("onward.")
+    is_gradient = name.endswith("Gradient")
+    window = node.attrs["window"] if is_gradient else pool_window(node.attrs, operands[0], result)
     if len(node.outputs) > 1 or window.rank > _RANK or result.dtype not in (FLOAT32, BFLOAT16):
         return None
     if not all(value.size > 0 and value.dtype == result.dtype for value in (*operands, result)):
@@ -40,8 +29,8 @@ def _call(
         CHANNELS=channels,
         BFLOAT16=result.dtype == BFLOAT16,
         MAXIMUM=name.startswith("Max"),
-        GRADIENT=name.endswith("Gradient"),
-        **_geometry(window, count_padding),
+        GRADIENT=is_gradient,
+        **_geometry(window, node.attrs.get("count_padding" if is_gradient else "count_include_pad", 0)),
     )
     type_ = TensorType(result.dtype, (batch, *spatial, channels))
     (y,) = call_kernel(Kernel(name, source), [x.moveaxis(1, -1) for x in operands], [type_])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from onward import ir, passes
-from onward.backends.cpu.lowerings.recurrence import Recurrence
+from onward.backends.cpu.lowerings.lstm import Recurrence
 from onward.backends.cpu.machine import Machine
 from onward.errors import DataError
 from tests.backends.cpu.harness import (

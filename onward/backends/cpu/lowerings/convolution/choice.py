@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 
 from onward.backends.cpu.lowerings.convolution.direct import Direct
-from onward.backends.cpu.lowerings.convolution.geometry import Algorithm, Convolution
+from onward.backends.cpu.lowerings.convolution.geometry import Convolution
 from onward.backends.cpu.lowerings.convolution.library import Library, suits_library
 from onward.backends.cpu.lowerings.convolution.pixel_sums import Depthwise
 from onward.backends.cpu.lowerings.convolution.winograd import Winograd, cheapest_winograd
 from onward.backends.cpu.lowerings.onednn import MIN_FOR_BFLOAT16, Kind, in_bfloat16
 from onward.ir import Value
 from onward.ir.types import BFLOAT16
+
+# Each has `forward`, `input_gradient` and `weight_gradient`, on channels-last images and ONNX's weights.
+Algorithm = Depthwise | Direct | Library | Winograd
 
 _COLORS = 3
 # Without AMX, oneDNN's 3x3 layers in bfloat16 take 0.54 to 0.77 of their time in float32.

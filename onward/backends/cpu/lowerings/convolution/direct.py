@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onward.backends.cpu.lowerings.convolution.geometry import Convolution
-from onward.backends.cpu.lowerings.convolution.pixel_sums import reads_of, sum_pixels
+from onward.backends.cpu.lowerings.convolution.pixel_sums import sum_pixels
 from onward.backends.cpu.lowerings.matmul.kernel import Layout, Matrices, call_matmul, offsets
 from onward.ir import Value, Window
 
@@ -61,7 +61,7 @@ class Direct:
         operands = Matrices(g, self._outputs()), Matrices(conv.by_taps(w), self._weights())
         shape = (conv.batch, window.positions * window.taps, conv.channels)
         entries = call_matmul(conv.machine, *operands, patches, shape)
-        taps, positions, pixels = reads_of(conv)
+        taps, positions, pixels = window.reads()
         return sum_pixels(conv.machine, entries, positions * window.taps + taps, pixels, conv.input_shape)
 
     def _outputs(self) -> Layout:

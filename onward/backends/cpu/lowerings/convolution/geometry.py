@@ -1,8 +1,7 @@
-"""One convolution's sizes, and the interface of the algorithms that compute it."""
+"""One convolution's sizes."""
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
 
 from onward.backends.cpu.machine import Machine
 from onward.ir import Shape, Value, Window
@@ -45,13 +44,3 @@ class Convolution:
     def from_taps(self, w: Value) -> Value:
         swapped = w.reshape((self.filters, self.window.taps, -1))
         return (swapped if 1 in swapped.shape[1:] else swapped.mT).reshape(self.weight_shape)
-
-
-class Algorithm(Protocol):
-    """Images and their gradients are channels-last. Weights have ONNX's layout."""
-
-    def forward(self, x: Value, w: Value) -> Value: ...
-
-    def input_gradient(self, g: Value, w: Value) -> Value: ...
-
-    def weight_gradient(self, g: Value, x: Value) -> Value: ...

@@ -10,7 +10,6 @@ from onward.backends.cpu.lowerings.sources import source_of
 from onward.backends.cpu.machine import Machine
 from onward.ir import Array, Shape, TensorType, Value
 from onward.ir.ops.kernel import Kernel, call_kernel
-from onward.ir.ops.window import PADDING
 from onward.ir.types import FLOAT32
 
 # A weight gradient is summed in registers over this many positions, whose pixels stay in the cache.
@@ -41,28 +40,21 @@ class Depthwise:
     conv: Convolution
 
     def forward(self, x: Value, w: Value) -> Value:
-        taps, positions, pixels = reads_of(self.conv)
+        taps, positions, pixels = self.conv.window.reads()
         return sum_pixels(self.conv.machine, x, pixels, positions, self.conv.output_shape, (_rows(w), taps))
 
     def input_gradient(self, g: Value, w: Value) -> Value:
-        taps, positions, pixels = reads_of(self.conv)
+        taps, positions, pixels = self.conv.window.reads()
         return sum_pixels(self.conv.machine, g, positions, pixels, self.conv.input_shape, (_rows(w), taps))
 
     def weight_gradient(self, g: Value, x: Value) -> Value:
         machine, window = self.conv.machine, self.conv.window
-        taps, positions, pixels = reads_of(self.conv)
+        taps, positions, pixels = self.conv.window.reads()
         lists, parts = -(-window.positions // _RUN) * window.taps, _parts(machine, x, pixels)
         tables = _lists(positions // _RUN * window.taps + taps, lists, pixels, positions)
         fields = (lists, True, window.positions, window.taps, parts)
         totals = _call(machine, [x, g], fields, tables, (parts, window.taps, self.conv.channels))
         return totals.sum(0).mT.reshape(self.conv.weight_shape)
-
-
-def reads_of(conv: Convolution) -> tuple[Array, Array, Array]:
-    """The tap, the output position and the input pixel of every read that is not of padding."""
-    sources = conv.window.sources()
-    taps, positions = np.nonzero(sources != PADDING)
-    return taps, positions, sources[taps, positions]
 
 
 def _rows(w: Value) -> Value:

@@ -74,10 +74,10 @@ class _Matmul:
         written = [c, self.addend.layout] if self.addend else [c]
         if all(np.array_equal(layout.columns, np.arange(len(c.columns))) for layout in written):
             result = Order.BY_ROWS
+        elif _is_contiguous(c.rows, lanes) and not self.addend:
+            result = Order.BY_COLUMNS
         else:
-            result = (
-                Order.BY_COLUMNS if _is_contiguous(c.rows, lanes) and not self.addend else Order.SCATTERED
-            )
+            result = Order.SCATTERED
         packs = not _is_contiguous(a.columns, lanes) and np.ptp(a.columns[:128]) > _NEAR
         sizes = len(c.batch), len(c.rows), len(c.columns), len(a.columns)
         return Problem(*sizes, _order(a, lanes) if packs else None, _order(self.b.layout, lanes), result)
@@ -121,14 +121,8 @@ def _arguments(
     return arguments(
         *(problem.batches, problem.height, problem.width, problem.depth),
         *(plan.threads, *plan.sharing(problem, machine), plan.block_width, plan.block_depth),
-        *(
-            problem.a is not None,
-            plan.packed_row,
-            plan.staged,
-            matmul.a.data.size,
-            matmul.b.data.size,
-            *scales,
-        ),
+        *(problem.a is not None, plan.packed_row, plan.staged),
+        *(matmul.a.data.size, matmul.b.data.size, *scales),
         *(*matmul.a.layout, *matmul.b.layout, *matmul.c),
         *(matmul.addend.layout if matmul.addend else unread),
         np.arange(problem.height * plan.staged) * round_up(problem.width, machine.lanes),
