@@ -1,4 +1,4 @@
-/* Kernels that serve all shapes read their sizes from an int32 input, which arguments.py lays out. */
+/* Kernels that serve all shapes read their sizes from an int32 input, which calls.py lays out. */
 #pragma once
 #include <omp.h>
 

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from onward.backends.cpu.loops.formulas import STORAGE, formula, literal
-from onward.backends.cpu.lowerings.arguments import round_up
-from onward.backends.cpu.lowerings.sources import WORTH_THREADS
+from onward.backends.cpu.lowerings.calls import WORTH_THREADS, round_up
 from onward.backends.cpu.machine import Machine
 from onward.ir import Value
 from onward.ir.ops.kernel import Kernel

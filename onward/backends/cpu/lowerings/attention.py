@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onward.backends.cpu.lowerings.arguments import MAX_ELEMENTS, arguments, round_up
+from onward.backends.cpu.lowerings.calls import MAX_ELEMENTS, arguments, round_up, source_of
 from onward.backends.cpu.lowerings.matmul.kernel import Layout, Matrices
 from onward.backends.cpu.lowerings.matmul.views import dense_layout, layout_of, matrices_of
 from onward.backends.cpu.lowerings.registry import lowering
-from onward.backends.cpu.lowerings.sources import source_of
 from onward.backends.cpu.machine import Machine
 from onward.ir import Node, Shape, TensorType, Value, constant, op
 from onward.ir.ops.flash_attention import ATTENTION, ATTENTION_GRADIENT

@@ -5,8 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from onward.backends.cpu.lowerings.arguments import MAX_ELEMENTS, arguments
-from onward.backends.cpu.lowerings.sources import source_of
+from onward.backends.cpu.lowerings.calls import MAX_ELEMENTS, arguments, source_of
 from onward.backends.cpu.machine import Machine
 from onward.ir import Graph, Node, Value
 from onward.ir.ops.kernel import Kernel, call_kernel

@@ -8,10 +8,9 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from onward.backends.cpu.lowerings.arguments import MAX_ELEMENTS, arguments, round_up, struct
+from onward.backends.cpu.lowerings.calls import MAX_ELEMENTS, arguments, round_up, source_of, struct
 from onward.backends.cpu.lowerings.onednn import Kind, LibraryKernel, Primitive, Tensor
 from onward.backends.cpu.lowerings.registry import lowering
-from onward.backends.cpu.lowerings.sources import source_of
 from onward.backends.cpu.machine import Machine
 from onward.backends.portable.recurrent import as_rows, checked_lengths, input_gates, without_padding
 from onward.ir import Array, Node, TensorType, Value, full, op

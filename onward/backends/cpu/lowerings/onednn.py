@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onward.backends.cpu.lowerings.arguments import struct
-from onward.backends.cpu.lowerings.sources import source_of
+from onward.backends.cpu.lowerings.calls import source_of, struct
 from onward.backends.cpu.machine import Machine
 from onward.ir import Array, DType, Node, Shape, TensorType, Value, Window, constant, emit
 from onward.ir.ops.kernel import Kernel, call_kernel, kernel_of

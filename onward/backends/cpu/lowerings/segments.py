@@ -1,7 +1,7 @@
 """The gradient of an embedding."""
 
+from onward.backends.cpu.lowerings.calls import specialised
 from onward.backends.cpu.lowerings.registry import lowering
-from onward.backends.cpu.lowerings.sources import specialised
 from onward.backends.cpu.machine import Machine
 from onward.ir import Node, TensorType, Value
 from onward.ir.ops.kernel import Kernel, call_kernel

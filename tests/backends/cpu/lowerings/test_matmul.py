@@ -6,8 +6,8 @@ import pytest
 from onward import ir
 from onward.backends.cpu.compiler import find_machine
 from onward.backends.cpu.lowerings import onednn
+from onward.backends.cpu.lowerings.calls import source_of
 from onward.backends.cpu.lowerings.matmul import kernel, planning
-from onward.backends.cpu.lowerings.sources import source_of
 from onward.backends.cpu.machine import Machine
 from onward.ir import op
 from onward.ir.ops.kernel import Kernel, call_kernel

@@ -2,7 +2,7 @@
 
 import math
 
-from onward.backends.cpu.lowerings.arguments import MAX_ELEMENTS
+from onward.backends.cpu.lowerings.calls import MAX_ELEMENTS
 from onward.backends.cpu.lowerings.convolution.choice import choose
 from onward.backends.cpu.lowerings.convolution.direct import padded_sizes
 from onward.backends.cpu.lowerings.convolution.geometry import Convolution

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onward.backends.cpu.lowerings.arguments import arguments
+from onward.backends.cpu.lowerings.calls import arguments, source_of
 from onward.backends.cpu.lowerings.convolution.geometry import Convolution
-from onward.backends.cpu.lowerings.sources import source_of
 from onward.backends.cpu.machine import Machine
 from onward.ir import Array, Shape, TensorType, Value
 from onward.ir.ops.kernel import Kernel, call_kernel

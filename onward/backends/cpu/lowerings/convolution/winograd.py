@@ -9,10 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onward.backends.cpu.lowerings.arguments import MAX_ELEMENTS, arguments, round_up
+from onward.backends.cpu.lowerings.calls import MAX_ELEMENTS, arguments, round_up, source_of
 from onward.backends.cpu.lowerings.convolution.geometry import Convolution
 from onward.backends.cpu.lowerings.matmul.kernel import Layout, Matrices, call_matmul
-from onward.backends.cpu.lowerings.sources import source_of
 from onward.backends.portable.winograd import Tiling, tilings_of
 from onward.ir import Array, Shape, TensorType, Value, Window
 from onward.ir.ops.kernel import Kernel, call_kernel

@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onward.backends.cpu.lowerings.arguments import arguments, round_up
+from onward.backends.cpu.lowerings.calls import arguments, round_up, source_of
 from onward.backends.cpu.lowerings.matmul.planning import BLOCK_HEIGHT, Order, Plan, Problem, best_plan
-from onward.backends.cpu.lowerings.sources import source_of
 from onward.backends.cpu.machine import Machine
 from onward.ir import Array, Shape, TensorType, Value
 from onward.ir.ops.kernel import Kernel, call_kernel

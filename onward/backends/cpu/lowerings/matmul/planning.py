@@ -6,7 +6,7 @@ from enum import Enum
 from functools import lru_cache
 from itertools import product
 
-from onward.backends.cpu.lowerings.arguments import round_up
+from onward.backends.cpu.lowerings.calls import round_up
 from onward.backends.cpu.machine import Machine
 
 BLOCK_HEIGHT = 48  # as in matmul.h

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from onward.backends.cpu.lowerings.arguments import MAX_ELEMENTS
+from onward.backends.cpu.lowerings.calls import MAX_ELEMENTS
 from onward.backends.cpu.lowerings.matmul.kernel import Layout, Matrices
 from onward.ir import Shape, Value, scalar_of
 from onward.ir.schema import RESHAPES
