@@ -1,56 +1,29 @@
 """The names of the `onward` package."""
 
-from onward.errors import OnwardError, OnwardWarning
-from onward.frontend import nn, optim
-from onward.frontend.export import export
-from onward.frontend.grad import grad
-from onward.frontend.imported.inspection import inspect
-from onward.frontend.imported.model import load
-from onward.frontend.nn.init import manual_seed
-from onward.frontend.tensor import Tensor
+from onward.errors import OnwardError as OnwardError, OnwardWarning as OnwardWarning
+from onward.frontend import nn as nn, optim as optim
+from onward.frontend.export import export as export
+from onward.frontend.grad import grad as grad
+from onward.frontend.imported.inspection import inspect as inspect
+from onward.frontend.imported.model import load as load
+from onward.frontend.nn.init import manual_seed as manual_seed
+from onward.frontend.tensor import Tensor as Tensor
 from onward.frontend.tensor.functions import (
-    arange,
-    cat,
-    einsum,
-    eye,
-    full,
-    full_like,
-    ones,
-    ones_like,
-    stack,
-    tensor,
-    where,
-    zeros,
-    zeros_like,
+    arange as arange,
+    cat as cat,
+    einsum as einsum,
+    eye as eye,
+    full as full,
+    full_like as full_like,
+    ones as ones,
+    ones_like as ones_like,
+    stack as stack,
+    tensor as tensor,
+    where as where,
+    zeros as zeros,
+    zeros_like as zeros_like,
 )
-from onward.frontend.weights import load_weights, save_weights
-from onward.training import Trainer
+from onward.frontend.weights import load_weights as load_weights, save_weights as save_weights
+from onward.training import Trainer as Trainer
 
-__all__ = [
-    "OnwardError",
-    "OnwardWarning",
-    "Tensor",
-    "Trainer",
-    "arange",
-    "cat",
-    "einsum",
-    "export",
-    "eye",
-    "full",
-    "full_like",
-    "grad",
-    "inspect",
-    "load",
-    "load_weights",
-    "manual_seed",
-    "nn",
-    "ones",
-    "ones_like",
-    "optim",
-    "save_weights",
-    "stack",
-    "tensor",
-    "where",
-    "zeros",
-    "zeros_like",
-]
+__all__ = [name for name in dir() if not name.startswith("_")]

@@ -34,7 +34,6 @@ class Segment:
     """One ORT call. Its inputs are feeds, state, or outputs of earlier segments, all found by name."""
 
     graph: Graph
-    optimize: bool = False
     spin: bool = True  # whether its threads may stay awake for the next run
 
 
@@ -112,16 +111,14 @@ class Program:
                 if not names.isdisjoint(stage.graph.inputs):
                     del under_way[transfer]
                     yield transfer.wait
-            yield self._call(order_writes_last(stage.graph), optimize=stage.optimize, spin=stage.spin)
+            yield self._call(order_writes_last(stage.graph), spin=stage.spin)
         yield from (transfer.wait for transfer in under_way)
 
     def _transfer(self, collective: Collective, buckets: Sequence[Variable]) -> Transfer:
         return current_world().transfer(collective, buckets)
 
-    def _call(self, graph: Graph, *, optimize: bool, spin: bool) -> Call:
-        session = session_for(
-            graph, self._threads, optimize=optimize, spin=spin and self._alone, link=self._link
-        )
+    def _call(self, graph: Graph, *, spin: bool) -> Call:
+        session = session_for(graph, self._threads, spin=spin and self._alone, link=self._link)
         run = partial(session.run_with_iobinding, self._bind(session, graph))
         if any(node.op == "Loop" for node in nested_nodes(graph)):
             return partial(run_interruptibly, run, onnxruntime.RunOptions())

@@ -3,7 +3,6 @@
 import ctypes
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import cache
 from weakref import WeakSet
 
@@ -24,13 +23,12 @@ def session_for(
     graph: Graph,
     threads: int,
     *,
-    optimize: bool,
     spin: bool,
     providers: Sequence[object] = ON_CPU,
     entries: Mapping[str, str] | None = None,
     link: Callable[[Graph, onnxruntime.SessionOptions], Graph] | None = None,
 ) -> onnxruntime.InferenceSession:
-    """`optimize` lets ORT rewrite the graph. `spin` keeps its threads awake between runs."""
+    """`spin` keeps its threads awake between runs."""
     _share_one_arena()
     options = plain_options(threads)
     for key, entry in {"session.use_env_allocators": "1", **(entries or {})}.items():
@@ -38,8 +36,6 @@ def session_for(
     # ORT's own plans keep dead buffers for later tensors of the same size, which raises the peak.
     options.enable_mem_pattern = False
     options.enable_mem_reuse = False
-    if optimize:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     if not spin:
         options.add_session_config_entry("session.force_spinning_stop", "1")
     profiler = profiling.active.get()
@@ -48,14 +44,7 @@ def session_for(
     if large:
         options.add_external_initializers(list(large), list(large.values()))
     opener = profiler.open_session if profiler else open_session
-    session = None
-    if optimize:
-        # ORT's optimiser breaks some valid graphs: it fuses away a scaled value that is also an output.
-        with suppress(onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument):
-            session = opener(model, options, providers)
-    if session is None:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        session = opener(model, options, providers)
+    session = opener(model, options, providers)
     _open.add(session)
     return session
 

@@ -61,14 +61,14 @@ class GpuProgram(Program):
 
         return NcclTransfer(self._gpu, buckets[0])
 
-    def _call(self, graph: Graph, *, optimize: bool, spin: bool) -> Call:
+    def _call(self, graph: Graph, *, spin: bool) -> Call:
         graph = avoid_kernel_faults(graph)
         # ORT would expect an input that nothing reads on the CPU.
         graph = Graph({name: x for name, x in graph.inputs.items() if graph.uses(x)}, graph.outputs)
-        return self._open(graph, optimize=optimize, replay=self._may_replay)
+        return self._open(graph, replay=self._may_replay)
 
-    def _open(self, graph: Graph, *, optimize: bool, replay: bool) -> Call:
-        opened = open_on_gpu(graph, self._gpu, self._threads, optimize=optimize, replay=replay)
+    def _open(self, graph: Graph, *, replay: bool) -> Call:
+        opened = open_on_gpu(graph, self._gpu, self._threads, replay=replay)
         binding = self._bind(opened.session, graph)
         if not opened.replays:
             on_cpu = {name: self._location(name, graph.inputs[name]) for name in opened.inputs_on_cpu}
@@ -76,7 +76,7 @@ class GpuProgram(Program):
         _replayed.add(self)
         state = [self.variables[name] for name in graph.inputs if NEXT + name in graph.outputs]
         # A cycle would keep a dropped program's GPU memory until the next garbage collection.
-        reopen = partial(GpuProgram._open, proxy(self), graph, optimize=optimize, replay=False)
+        reopen = partial(GpuProgram._open, proxy(self), graph, replay=False)
         return Replay(self._gpu, opened.session, binding, state, reopen)
 
 

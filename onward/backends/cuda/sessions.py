@@ -30,11 +30,11 @@ class GpuSession(NamedTuple):
     inputs_on_cpu: list[str]
 
 
-def open_on_gpu(graph: Graph, gpu: Gpu, threads: int, *, optimize: bool, replay: bool) -> GpuSession:
+def open_on_gpu(graph: Graph, gpu: Gpu, threads: int, *, replay: bool) -> GpuSession:
     """With `replay`, the segment is captured as a CUDA graph if it has no control flow and no CPU work."""
     gpu.finish()  # the new session's constants may land where the last step has its temporaries
     _share_one_arena(gpu.index)
-    session = _open(graph, gpu, threads, optimize=optimize, replay=False)
+    session = _open(graph, gpu, threads, replay=False)
     if on_cpu := _ops_on_cpu(session):
         listed = ", ".join(f"{op} ({count})" for op, count in sorted(on_cpu.items()))
         message = (
@@ -45,7 +45,7 @@ def open_on_gpu(graph: Graph, gpu: Gpu, threads: int, *, optimize: bool, replay:
     inputs_on_cpu = [each.name for each, memory in places if memory.name != "Cuda"]
     if replay and not on_cpu and not inputs_on_cpu and not _needs_host(graph):
         try:
-            return GpuSession(_open(graph, gpu, threads, optimize=optimize, replay=True), True, [])
+            return GpuSession(_open(graph, gpu, threads, replay=True), True, [])
         except RUN_ERRORS as error:
             warn_of_failed_capture(failure_reason(error))
     return GpuSession(session, False, inputs_on_cpu)
@@ -56,9 +56,7 @@ def warn_of_failed_capture(reason: str) -> None:
     warnings.warn(message, OnwardWarning, stacklevel=2)
 
 
-def _open(
-    graph: Graph, gpu: Gpu, threads: int, *, optimize: bool, replay: bool
-) -> onnxruntime.InferenceSession:
+def _open(graph: Graph, gpu: Gpu, threads: int, *, replay: bool) -> onnxruntime.InferenceSession:
     options = {
         "device_id": str(gpu.index),
         "user_compute_stream": str(int(gpu.stream.handle)),
@@ -66,7 +64,7 @@ def _open(
     }
     entries = _OWN_ARENA if replay else _RECORD
     providers = [(PROVIDER, options), "CPUExecutionProvider"]
-    session = session_for(graph, threads, optimize=optimize, spin=False, providers=providers, entries=entries)
+    session = session_for(graph, threads, spin=False, providers=providers, entries=entries)
     if PROVIDER not in session.get_providers():  # ORT only logs this
         raise OnwardError(
             f"ONNX Runtime cannot load its CUDA provider, for lack of CUDA's libraries. {INSTALL}"

@@ -2,20 +2,13 @@
 
 from collections.abc import Sequence
 
+from onward._modules import import_all
 from onward.backends.backend import Backend
-
-# Importing a module registers its lowerings.
-from onward.backends.portable import (
-    attention,
-    convolution,
-    normalization,
-    pooling,
-    recurrent,
-    segment_sum,
-)
 from onward.backends.portable.registry import lowering
 from onward.ir import Node, Value
 from onward.passes.lowering import Outputs
+
+import_all(__name__)
 
 
 class Portable(Backend):

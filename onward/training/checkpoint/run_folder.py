@@ -12,9 +12,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from onward.errors import OnwardError
-from onward.frontend.imported.files.reading import CHECKPOINT_FOLDER as CHECKPOINT_FOLDER
-from onward.frontend.imported.files.reading import METRICS_FILE as METRICS_FILE
-from onward.frontend.imported.files.reading import MODEL_FILE as MODEL_FILE
+from onward.frontend.imported.files.reading import (
+    CHECKPOINT_FOLDER as CHECKPOINT_FOLDER,
+    METRICS_FILE as METRICS_FILE,
+    MODEL_FILE as MODEL_FILE,
+)
 from onward.frontend.imported.files.saving import replacing
 from onward.runtime import World
 from onward.training.checkpoint.files import Checkpoints

@@ -6,8 +6,7 @@ import time
 
 import pytest
 
-from benchmarks.gpu import __main__ as gpu
-from benchmarks.gpu import checks as gpu_checks
+from benchmarks.gpu import __main__ as gpu, checks as gpu_checks
 from benchmarks.gpu.runner import FAILED, PASSED, RESULT, SKIPPED, Check, run_checks
 from benchmarks.workloads import Workload
 from onward import models, nn

@@ -10,8 +10,7 @@ import pytest
 import onward
 from benchmarks.workloads import WORKLOADS, Workload
 from onward import models, nn, optim
-from onward.backends.cuda import lowerings as cuda
-from onward.backends.cuda import workarounds
+from onward.backends.cuda import lowerings as cuda, workarounds
 from tests.backends.cuda.stand_in import Session, stand_in_gpu
 from tests.backends.cuda.test_lowered_models import without_kernel
 

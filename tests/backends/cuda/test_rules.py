@@ -2,8 +2,7 @@
 
 import pytest
 
-from onward.backends.cuda import Cuda
-from onward.backends.cuda import lowerings as cuda
+from onward.backends.cuda import Cuda, lowerings as cuda
 from onward.backends.cuda.workarounds import avoid_kernel_faults
 from tests.backends.cuda import kernel_faults
 from tests.graphs import run

@@ -9,8 +9,7 @@ import torch
 import onward
 from onward import nn, optim
 from onward.backends import BackendChoice
-from onward.backends.cuda import lowerings as cuda
-from onward.backends.cuda import workarounds
+from onward.backends.cuda import lowerings as cuda, workarounds
 from onward.errors import UnsupportedError
 from onward.ir import Graph, TensorType, emit, op, placeholder, type_of
 from onward.ir.types import FLOAT32, INT64

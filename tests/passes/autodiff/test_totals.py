@@ -1,8 +1,7 @@
 from collections import Counter
 
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from onward import ir, passes
 from onward.backends import STANDARD

@@ -3,16 +3,6 @@
 In every rule, `g` is the cotangent of the output and `y` is the output.
 """
 
-from onward.passes.autodiff.rules import (
-    arithmetic,
-    control,
-    determinant,
-    einsum,
-    encoding,
-    indexing,
-    matmul,
-    movement,
-    nn,
-    reduction,
-    signal,
-)
+from onward._modules import import_all
+
+import_all(__name__)
