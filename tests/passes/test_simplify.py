@@ -39,10 +39,15 @@ def test_pooling_moves_ahead_of_relu_and_bias():
     assert_same_results(graph, prepared, arrays)
 
 
-def test_a_frozen_start_becomes_a_graph_of_its_own():
-    frozen_weight = np.random.default_rng(1).standard_normal((128, 256)).astype(np.float32)
-    graph = graph_of(lambda x, w: op.Relu(x @ frozen_weight) @ w, random_arrays(x=(2, 128), w=(256, 3)))
-    frozen, rest = passes.split_frozen(graph, {"x"})
-    assert ops_of(frozen) == {"MatMul": 1, "Relu": 1}
-    assert ops_of(rest) == {"MatMul": 1}
-    assert frozen.outputs.keys() <= rest.inputs.keys()
+def test_a_narrow_frozen_weight_is_widened_again_for_each_reader():
+    def function(x, w):
+        wide = w.astype(np.float32)
+        return op.Relu(x @ wide) @ wide.mT
+
+    arrays = random_arrays(x=(2, 128), w=(128, 256))
+    arrays["w"] = arrays["w"].astype(np.float16)
+    graph = graph_of(function, arrays)
+    again = passes.drop_marks(simplify(passes.widen_at_use(graph, {"x"})))
+    assert ops_of(again) == {"Cast": 2, "MatMul": 2, "Relu": 1, "Transpose": 1}
+    assert ops_of(passes.widen_at_use(graph, {"x", "w"})) == ops_of(graph)
+    assert_same_results(graph, again, arrays)
