@@ -1,7 +1,6 @@
 """Turns whatever `fit` and `evaluate` are given into this rank's batches, and feeds them to the step."""
 
 import hashlib
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onward.data import Batch, Samples, batches
-from onward.errors import DataError, OnwardWarning
+from onward.errors import DataError, warn
 from onward.frontend.nn.module import Module, input_names, takes_raw_data
 from onward.frontend.tensor import as_array
 from onward.frontend.tensor.pytorch import is_from_torch
@@ -36,7 +35,7 @@ class RankBatch(NamedTuple):
 class RowFeed:
     """Rows that can be taken in any order. A position in the epoch is a row offset."""
 
-    held_bytes = 0
+    held_bytes, is_rereadable = 0, True
 
     def __init__(self, samples: Samples, batch_size: int, world: World, seed: int | None = None) -> None:
         """With a seed, the rows are shuffled and augmented."""
@@ -74,10 +73,8 @@ class RowFeed:
         arrays = [array for array in (*batch.inputs.values(), batch.target) if array is not None]
         # Rounded, so that a last digit that depends on the machine does not count.
         with np.errstate(over="ignore"):
-            content = b"".join(
-                (a if a.dtype.kind in "SU" else a.astype(np.float16)).tobytes() for a in arrays
-            )
-        return f"{rows} rows ({short_digest(content)})"
+            rounded = [array if array.dtype.kind in "SU" else array.astype(np.float16) for array in arrays]
+        return f"{rows} rows ({short_digest(b''.join(array.tobytes() for array in rounded))})"
 
 
 class BatchFeed:
@@ -85,7 +82,7 @@ class BatchFeed:
 
     def __init__(self, source: Iterable[Any], world: World, *, hold: bool = False) -> None:
         """`hold` keeps the batches for `replay`, since a loader need not yield the same ones twice."""
-        self.length = _length(source)
+        self.length, self.is_rereadable = _length(source), not isinstance(source, Iterator)
         self.held_bytes = 0
         self._source, self._world, self._hold = source, world, hold
         self._held: list[RankBatch] = []
@@ -173,11 +170,9 @@ def rows_or_batches(data: Any, model: Module) -> Samples | Iterable[Any]:
     if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise DataError(f"The data is a {type(data).__name__}. Give {_FORMS}. `load_dataset` reads files.")
     if is_from_torch(data) and hasattr(data, "__getitem__") and not isinstance(data, Iterable):
-        warnings.warn(
+        warn(
             f"Each item of the PyTorch {type(data).__name__} is taken as a whole batch. If its items are "
-            "single rows, pass `DataLoader(data, batch_size=...)`.",
-            OnwardWarning,
-            stacklevel=2,
+            "single rows, pass `DataLoader(data, batch_size=...)`."
         )
     batched: Iterable[Any] = data
     return batched

@@ -15,12 +15,12 @@ import numpy as np
 from onward.data.dataset import Dataset, describe_images
 from onward.data.labels import Classes, as_target
 from onward.data.order import shuffled
-from onward.data.readers.files import HELD_OUT, IMAGE_SUFFIXES, errors_about, listed, warn
+from onward.data.readers.files import HELD_OUT, IMAGE_SUFFIXES, errors_about, listed
 from onward.data.readers.images import ImageShape, decode, shape_of
 from onward.data.readers.spool import spooled
 from onward.data.request import Request
 from onward.data.samples import UNNAMED_INPUT, LazyRows, Samples
-from onward.errors import DataError
+from onward.errors import DataError, warn
 from onward.ir import Array
 
 # Up to this size, images are decoded once, into a temporary file. Beyond, they are decoded batch by batch.
@@ -32,10 +32,8 @@ _LAYOUT = "Put the images of each class into a folder of its name, as in photos/
 
 
 def load_images(path: Path, request: Request) -> Dataset:
-    return _labelled(path, request) if request.labelled else _unlabelled(path, request)
-
-
-def _unlabelled(path: Path, request: Request) -> Dataset:
+    if request.labelled:
+        return _labelled(path, request)
     files = (_images_in(path) if path.is_dir() else [path])[: request.limit]
     rows = _samples(files, None, _common_shape(files, request))
     info = request.like or describe_images(rows, None)

@@ -9,9 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.gpu import __main__ as gpu
-from benchmarks.gpu import checks as gpu_checks
-from benchmarks.gpu import estimate
+from benchmarks.gpu import __main__ as gpu, checks as gpu_checks, estimate
 from benchmarks.gpu.runner import FAILED, PASSED, RESULT, SKIPPED, Check, run_checks
 from benchmarks.gpu.torch_bert import TorchBert
 from benchmarks.workloads import Workload

@@ -2,7 +2,7 @@
 
 import math
 
-from onward.backends.cpu.lowerings.arguments import MAX_ELEMENTS
+from onward.backends.cpu.lowerings.calls import MAX_ELEMENTS
 from onward.backends.cpu.lowerings.matmul.kernel import Layout, Matrices
 from onward.ir import Shape, Value
 from onward.passes.fusion.loops.access import Access
