@@ -35,7 +35,9 @@ static Status check_size(const void *value, size_t expected) {
     return status ? status : failure(count == expected ? NULL : "a tensor's size changes with the data");
 }
 
-static int64_t count_of(const Tensors *tensors) { return tensors->inputs + tensors->outputs + tensors->inner; }
+static int64_t count_of(const Tensors *tensors) {
+    return tensors->inputs + tensors->outputs + tensors->inner;
+}
 
 static const int64_t *end_of(const Tensors *tensors) {
     const int64_t *next = tensors->numbers + tensors->inputs;

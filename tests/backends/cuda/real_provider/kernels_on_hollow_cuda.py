@@ -86,6 +86,16 @@ def test_launches_are_captured_on_the_stream_with_their_grids_and_pointers(seen)
     assert (add.grid, add.threads, add.pointers) == ([782, 1, 1], 64, [temporary, at_.b, at_.x, 0, 0])
 
 
+def test_a_chain_of_nodes_reuses_its_memory(seen):
+    """The provider would not free a temporary that was an output of its node."""
+    inputs = inputs_of(FLOAT32, x=(100_000,))
+    y = inputs["x"]
+    for _ in range(8):
+        y = doubled_plus(y, y)
+    ran(inputs, {"y": y})
+    assert len({pointer for call in captured(seen) for pointer in call.pointers} - {0}) <= 6
+
+
 def test_a_large_tile_gets_its_shared_memory_or_is_refused(seen, monkeypatch):
     inputs = inputs_of(FLOAT16, x=(64, 512))
     outputs = {"y": kernel_node(PRODUCT, inputs["x"], grid=(2, 3, 4))}
@@ -161,3 +171,6 @@ def test_a_fused_step_is_captured_with_no_node_on_the_cpu(seen, monkeypatch, nam
         *next(workload.batches())
     )
     assert number("replays").value and len(captured(seen)) > 3
+    assert any(call.function == "cudnnBackendExecute" for call in captured(seen)) == (
+        name in ("cnn", "resnet18")
+    )

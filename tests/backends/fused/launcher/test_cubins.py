@@ -58,16 +58,18 @@ def test_a_large_tile_reports_its_shared_memory(capability):
 
 
 def test_ranks_that_start_together_fill_one_cache_and_import_neither_triton_nor_torch(tmp_path, monkeypatch):
-    monkeypatch.setenv("ONWARD_KERNEL_CACHE", str(tmp_path))
+    monkeypatch.setenv("ONWARD_KERNEL_CACHE", str(cache := tmp_path / "cache"))
+    (tmp_path / "torch.py").write_text("import os; os._exit(7)")
     wanted = function(COPY)
     script = f"""
 import sys
+sys.path.insert(0, {str(tmp_path)!r})
 from numpy import dtype
 from onward.backends.cuda.launcher.cubins import *
 compile_functions([{wanted._replace(types=())!r}._replace(types=(TensorType(dtype('f4'), ()),) * 2)], 90)
-assert not {{'torch', 'triton'}} & set(sys.modules)"""
+assert 'triton' not in sys.modules"""
     assert [finish(process) for process in [start(None, "-c", script) for _ in range(2)]] == [(0, "")] * 2
-    assert sorted(path.suffix for path in tmp_path.iterdir() if path.suffix != ".lock") == [".cubin", ".py"]
+    assert sorted(path.suffix for path in cache.iterdir() if path.suffix != ".lock") == [".cubin", ".py"]
     monkeypatch.setattr(sys, "executable", "false")
     assert compile_functions([wanted], 90)[wanted].image.startswith(b"\x7fELF")
     with pytest.raises(BackendUnavailable, match="its process ended with code 1"):

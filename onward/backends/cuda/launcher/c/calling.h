@@ -1,4 +1,4 @@
-/* Calls into NVIDIA's libraries. What can fail returns NULL, or a message that lasts until the next failure. */
+/* Calls into NVIDIA's libraries. What can fail returns NULL, or a message that lasts until the next one. */
 #pragma once
 #include <stdio.h>
 

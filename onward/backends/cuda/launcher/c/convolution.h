@@ -69,9 +69,10 @@ static const char *describe(const Problem *problem, cudnnHandle_t handle, Descri
                  {CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, 1, &TENSOR_IDS[i]},
                  {CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, 1, &problem->alignment}));
     int64_t axes = problem->rank - 2;
+    int mode = CUDNN_CROSS_CORRELATION;
     TRY(MAKE(&window, CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR,
              {CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, 1, &(int){CUDNN_DATA_FLOAT}},
-             {CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_TYPE_CONVOLUTION_MODE, 1, &(int){CUDNN_CROSS_CORRELATION}},
+             {CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_TYPE_CONVOLUTION_MODE, 1, &mode},
              {CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, CUDNN_TYPE_INT64, 1, &axes},
              {CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, CUDNN_TYPE_INT64, axes, problem->padding},
              {CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, CUDNN_TYPE_INT64, axes, problem->padding},
@@ -80,8 +81,10 @@ static const char *describe(const Problem *problem, cudnnHandle_t handle, Descri
     __auto_type names = OPERATIONS[problem->kind];
     TRY(MAKE(&operation, names.kind, REFERS(names.x, tensors[0]), REFERS(names.w, tensors[1]),
              REFERS(names.y, tensors[2]), REFERS(names.window, window),
-             {names.alpha, CUDNN_TYPE_FLOAT, 1, &(float){1}}, {names.beta, CUDNN_TYPE_FLOAT, 1, &(float){0}}));
-    return MAKE(graph, CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR, REFERS(CUDNN_ATTR_OPERATIONGRAPH_OPS, operation),
+             {names.alpha, CUDNN_TYPE_FLOAT, 1, &(float){1}},
+             {names.beta, CUDNN_TYPE_FLOAT, 1, &(float){0}}));
+    return MAKE(graph, CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR,
+                REFERS(CUDNN_ATTR_OPERATIONGRAPH_OPS, operation),
                 {CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, 1, &handle});
 }
 
@@ -91,8 +94,8 @@ static uint64_t notes_of(Descriptor config) {
     int notes[MAX_NOTES];
     int64_t count;
     if (cudnnBackendCreateDescriptor(CUDNN_BACKEND_ENGINE_DESCRIPTOR, &engine)) return -1;
-    int failed = cudnnBackendGetAttribute(config, CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1,
-                                          &count, &engine) ||
+    int failed = cudnnBackendGetAttribute(config, CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR,
+                                          1, &count, &engine) ||
                  cudnnBackendGetAttribute(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE,
                                           MAX_NOTES, &count, notes);
     cudnnBackendDestroyDescriptor(engine);
@@ -109,8 +112,8 @@ static int try_config(Descriptor config, uint64_t barred_notes, int64_t most_byt
              {CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, 1, &made->handle},
              REFERS(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config)))
         return 0;
-    int fits = !cudnnBackendGetAttribute(made->plan, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64,
-                                         1, &count, &made->workspace_bytes) &&
+    int fits = !cudnnBackendGetAttribute(made->plan, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE,
+                                         CUDNN_TYPE_INT64, 1, &count, &made->workspace_bytes) &&
                made->workspace_bytes <= most_bytes;
     if (!fits) cudnnBackendDestroyDescriptor(made->plan);
     return fits;
@@ -119,7 +122,8 @@ static int try_config(Descriptor config, uint64_t barred_notes, int64_t most_byt
 /* Takes the first configuration that is deterministic and needs modest memory, or else the first of all. */
 static int choose(Descriptor graph, int mode, uint64_t barred_notes, Convolution *made) {
     Descriptor heuristics, configs[MAX_CONFIGS], chosen = NULL;
-    if (MAKE(&heuristics, CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR, REFERS(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph),
+    if (MAKE(&heuristics, CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR,
+             REFERS(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph),
              {CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, 1, &mode}))
         return 0;
     int64_t room = 0, count = 0;
@@ -153,9 +157,8 @@ EXPORT const char *plan_convolution(const Problem *problem, Convolution *made) {
     barred |= 1 << CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION;
     if (DTYPES[problem->dtype] == CUDNN_DATA_FLOAT && !problem->allows_tf32)
         barred |= 1 << CUDNN_NUMERICAL_NOTE_TENSOR_CORE;
-    if (choose(graph, CUDNN_HEUR_MODE_A, barred, made) || choose(graph, CUDNN_HEUR_MODE_FALLBACK, barred, made))
-        return NULL;
-    return "it has no engine for that";
+    if (choose(graph, CUDNN_HEUR_MODE_A, barred, made)) return NULL;
+    return choose(graph, CUDNN_HEUR_MODE_FALLBACK, barred, made) ? NULL : "it has no engine for that";
 }
 
 /* `buffers` are the three tensors and the workspace. */

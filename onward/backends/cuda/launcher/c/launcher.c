@@ -1,4 +1,4 @@
-/* The GPU's custom-op library. A node only queues its steps on the provider's stream, so it can be captured. */
+/* The GPU's custom-op library. A node only queues work on the provider's stream, so it can be captured. */
 #include <unistd.h>
 
 #include "calling.h"
@@ -39,13 +39,13 @@ EXPORT const char *set_up(const char *provider, void *(*find)(const char *name))
     return NULL;
 }
 
-/* Into the current context, for good. Shared memory beyond 48 KB must be asked for. */
-EXPORT const char *load_function(const void *cubin, const char *name, int shared_bytes, CUfunction *function) {
+/* Into the current context, for good. `shared` is in bytes, and beyond 48 KB must be asked for. */
+EXPORT const char *load_function(const void *cubin, const char *name, int shared, CUfunction *function) {
     CUmodule module;
     TRY(DRIVER(cuModuleLoadData, &module, cubin));
     TRY(DRIVER(cuModuleGetFunction, function, module, name));
-    if (!shared_bytes) return NULL;
-    return DRIVER(cuFuncSetAttribute, *function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes);
+    if (!shared) return NULL;
+    return DRIVER(cuFuncSetAttribute, *function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared);
 }
 
 /* The parameters after the buffers point to scratch memory that the function does not use. */
