@@ -11,6 +11,7 @@ from benchmarks.gpu.estimate import Bert, final_graphs
 from onward import nn, optim
 from onward.ir.ops.kernel import kernel_of
 from onward.ir.types import FLOAT32
+from onward.training.step import loss_scale
 from onward.training.trainer import stepper_of
 from tests.backends.cuda.cases import model_and_batch
 from tests.backends.fused.interpreter import Interpreted
@@ -46,19 +47,28 @@ def first_step(name, *settings):
     return trained(model, [(x, y)], optim.SGD(1, 0.9), *settings)
 
 
+def errors_of(found, expected):
+    """The relative error of all moves together, and of each. A tiny move counts against the median one."""
+    distances = np.array([np.linalg.norm(found[1][name] - move) for name, move in expected[1].items()])
+    sizes = np.array([np.linalg.norm(move) for move in expected[1].values()])
+    each = distances / np.maximum(sizes, np.median(sizes[sizes > 0]))
+    return np.linalg.norm(distances) / np.linalg.norm(sizes), dict(zip(expected[1], each, strict=True))
+
+
 def assert_close(found, expected, tolerance):
     np.testing.assert_allclose(found[0], expected[0], rtol=tolerance)
-    errors = {name: np.linalg.norm(found[1][name] - move) for name, move in expected[1].items()}
-    sizes = {name: np.linalg.norm(move) for name, move in expected[1].items()}
-    allowed = tolerance * np.linalg.norm(list(sizes.values()))
-    assert np.linalg.norm(list(errors.values())) < allowed
-    # Each weight counts too, but one with a tiny gradient has little besides rounding errors.
-    assert not [name for name in errors if errors[name] > 4 * tolerance * sizes[name] + 0.05 * allowed]
+    overall, each = errors_of(found, expected)
+    assert overall < tolerance
+    assert not {name: error for name, error in each.items() if not error < 4 * tolerance}
 
 
 @pytest.mark.parametrize(("name", "precision"), CASES)
-def test_a_step_of_a_built_in_model_agrees(name, precision):
-    assert_close(first_step(name, precision, Interpreted()), first_step(name), TOLERANCES[precision])
+def test_a_step_of_a_built_in_model_agrees(name, precision, monkeypatch):
+    monkeypatch.setattr(loss_scale, "INITIAL_SCALE", 2.0**8)  # or the deep models would skip the update
+    exact, tolerance = first_step(name), TOLERANCES[precision]
+    if name == "cnn":  # without BatchNorm to prevent it, rounding flips some ReLUs on the portable target too
+        tolerance = max(tolerance, 1.5 * errors_of(first_step(name, precision), exact)[0])
+    assert_close(first_step(name, precision, Interpreted()), exact, tolerance)
 
 
 def small_steps(precision, backend=None, *, scale=1, **settings):
