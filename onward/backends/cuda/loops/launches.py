@@ -35,11 +35,11 @@ def render_kernel(kernel: LoopKernel) -> GpuKernel:
     for i, group in enumerate(alike.values()):
         pointers = [f"p{j}" for j in range(len(group[0].buffers))]
         functions.append(_function(f"nest{i}", ["program", *pointers], group[0].lines))
-        calls = list(_call(i, group, names, start))
-        start += len(group) * group[0].tiling.programs
+        calls, end = list(_call(i, group, names, start)), start + len(group) * group[0].tiling.programs
         # An `if` for each range, since a long chain of `elif` would nest too deeply for the compiler.
-        test = f"if (program >= {start - len(group) * group[0].tiling.programs}) & (program < {start}):"
+        test = f"if (program >= {start}) & (program < {end}):"
         main += [test, *_indented(calls)] if len(alike) > 1 else calls
+        start = end
     source = "\n\n".join([_HEADER, *functions, _function("loops", names.values(), main)])
     positions = {buffer: i for i, buffer in enumerate([*kernel.inputs, *kernel.outputs])}
     warps = max(writer.tiling.warps for writer in writers)
