@@ -71,12 +71,12 @@ class _Layer:
         self._padded_weights = (filters, *window.kernel, weights[1] + more)
 
     def forward(self, x: Value, w: Value) -> Value:
-        if self._is_matmul:
+        if self._is_matmul and not (x.static and w.static):  # constant folding has no bfloat16 matmul
             return (_rows(x) @ _rows(w).mT).reshape(self._result)
         return self._call("forward", [self._pad_images(x), self._pad_weights(w)], self._result)
 
     def input_gradient(self, g: Value, w: Value) -> Value:
-        if self._is_matmul:
+        if self._is_matmul and not (g.static and w.static):
             return (_rows(g) @ _rows(w)).reshape(self._images)
         dx = self._call("input gradient", [g, self._pad_weights(w)], self._padded_images)
         return _cropped(dx, (0, *self._before, 0), self._images)

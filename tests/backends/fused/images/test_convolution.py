@@ -56,6 +56,12 @@ def test_a_pointwise_layer_is_a_matmul_but_for_its_weight_gradient():
     assert [call.kind for call in calls_in(fused)] == ["weight gradient"]
 
 
+def test_a_pointwise_layer_of_constants_in_bfloat16():
+    rng = np.random.default_rng(0)
+    x, w = small_integers(rng, x=(2, 8, 3, 3), w=(4, 8, 1, 1)).values()
+    assert_agrees(lambda bias: op.Conv(x, w, bias), small_integers(rng, bias=(4,)), BFLOAT16)
+
+
 def test_a_first_layer_gets_a_fourth_channel_once():
     arrays = small_integers(np.random.default_rng(0), x=(2, 3, 9, 8), w=(8, 3, 7, 7))
     fused = assert_agrees(lambda x, w: op.Conv(x, w, strides=[2, 2], pads=[3] * 4), arrays, BFLOAT16)
