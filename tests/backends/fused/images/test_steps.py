@@ -12,7 +12,7 @@ from onward.training.exchange import single
 from onward.training.step import loss_scale
 from tests.backends.cpu.harness import kernel_names
 from tests.backends.fused.interpreter import Interpreted
-from tests.backends.fused.loops.harness import FUSED
+from tests.backends.fused.loops.harness import FUSED, assert_compiles
 from tests.backends.fused.loops.test_steps import TOLERANCES, assert_close, trained
 from tests.kinks import away_from_kinks
 
@@ -92,6 +92,13 @@ def test_a_float32_gradient_does_not_make_a_16_bit_pooling_run_twice():
     model = network(nn.MaxPool2d(2), nn.GroupNorm(4, 8))
     (graph,) = estimate.final_graphs(FUSED, model, optim.SGD(0.1), *batch())
     assert kernel_names(graph).count("MaxPool") == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("capability", [80, 90, 120])
+def test_the_kernels_of_both_normalisations_compile(capability):
+    model = network(nn.MaxPool2d(3, 2, 1), grouped(64), width=64)
+    assert_compiles(estimate.final_graphs(FUSED, model, optim.SGD(0.1, 0.9), *batch(16, 56)), capability)
 
 
 def cost_of_a_block(name):
