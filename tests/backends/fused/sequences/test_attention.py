@@ -59,8 +59,10 @@ def test_the_kernels_on_random_shapes_and_masks(seed):
     if seed % 7 < 6:
         arrays["allowed"] = random_mask(rng, seed % 7, batch, queries, keys)
     filling, drops = [-math.inf, LOWEST, -1e4][rng.integers(3)], rng.integers(2)
-    if filling == -1e4 and "allowed" in arrays:  # a row that is all filling would keep only three digits
-        arrays["allowed"][..., 0] = True
+    if (
+        filling != LOWEST and "allowed" in arrays
+    ):  # a row that is all filling would be NaN, or keep few digits
+        arrays["allowed"] |= ~arrays["allowed"].any(-1, keepdims=True)
 
     def function(q, k, v, seed, allowed=None):
         scores = q @ k.mT * q.shape[-1] ** -0.5

@@ -49,8 +49,10 @@ def test_lengths_and_both_directions(width):
 
 
 @pytest.mark.long
-def test_the_larger_tile():
-    assert launches(assert_agrees(*layer(3, 250, 500), TRAINED)) == [3, 3]
+def test_the_larger_tile(monkeypatch):
+    monkeypatch.setattr("onward.backends.cuda.kernels.lstm._ENOUGH_PROGRAMS", 1)
+    graph = assert_agrees(*layer(3, 35, 70), TRAINED)
+    assert [kernel.calls[0].grid for kernel in kernels(graph) if "LSTM" in kernel.name] == [(2, 3)] * 2
 
 
 @pytest.mark.parametrize("width", [5, 65])

@@ -73,7 +73,8 @@ def test_an_exported_network_trains_with_the_same_dropout(network, dynamo, preci
         torch.randint(1, 9, (2, 10)) * (torch.arange(10) < torch.tensor([[10], [6]])),
         tmp_path / "m.onnx",
     )
-    options = {} if dynamo else {"do_constant_folding": False, "training": torch.onnx.TrainingMode.TRAINING}
+    options = {"do_constant_folding": False, "training": torch.onnx.TrainingMode.TRAINING}
+    options = {"optimize": False} if dynamo else options  # optimizing removes attention's dropout
     torch.onnx.export(network(), (ids,), path, dynamo=dynamo, verbose=False, **options)
     batch = ids.numpy(), np.array([0, 2])
 
