@@ -32,8 +32,8 @@ ATTENTION_LIMITS = AttentionLimits(
 # Up to this length, reading the tables would cost about as much as skipping saves.
 _NEVER_SKIPS = 128
 _FUNCTIONS = {"forward": "attention", "query_gradient": "attention dq", "key_gradients": "attention dk, dv"}
-
-
+# With fewer programs, and at least that many queries for each, the heads that share their keys are split up.
+_ENOUGH_PROGRAMS, _WORTH_SPLITTING = 256, 512
 # For each of the functions, the rows that a program owns and the rows of the other side that it takes at a
 # time, by the bytes in a padded row of a head. All fit into 99 KB of shared memory, the least that GPUs have.
 _TILES = {
@@ -48,8 +48,7 @@ _TILES = {
 def _forward(backend: Backend, node: Node, *inputs: Value | None) -> Sequence[Value]:
     kernels = _Kernels(node, *inputs)
     layout = result_view(node.outputs[0].type, like=kernels.views["v"])
-    result, saved = kernels.call("forward", {}, [], {"result": layout}, [node.outputs[1].type])
-    return [result, saved]
+    return kernels.call("forward", {}, [], {"result": layout}, [node.outputs[1].type])
 
 
 @lowering(ATTENTION_GRADIENT)
@@ -57,14 +56,14 @@ def _backward(
     backend: Backend, node: Node, g: Value, result: Value, saved: Value, *inputs: Value | None
 ) -> Sequence[Value]:
     kernels, read = _Kernels(node, *inputs), {"g": view_of(g), "result": view_of(result)}
-    dq, dk, dv = (
-        {f"d{name}": result_view(y.type, like=kernels.views[name])}
-        for name, y in zip("qkv", node.outputs, strict=True)
-    )
-    query_gradient, row_sums = kernels.call(
-        "query_gradient", read, [saved], dq, [TensorType(FLOAT32, g.shape[:-1])]
-    )
-    return [query_gradient, *kernels.call("key_gradients", {"g": read["g"]}, [saved, row_sums], dk | dv, [])]
+    written = {"dq": result_view(node.outputs[0].type, like=kernels.views["q"])}
+    dq, row_sums = kernels.call("query_gradient", read, [saved], written, [TensorType(FLOAT32, g.shape[:-1])])
+    parts, written = kernels.parts, {}
+    for name, y in zip("kv", node.outputs[1:], strict=True):
+        type_ = y.type if parts == 1 else TensorType(FLOAT32, (*y.shape[:-2], parts, *y.shape[-2:]))
+        written[f"d{name}"] = result_view(type_, like=kernels.views[name])
+    sums = kernels.call("key_gradients", {"g": read["g"]}, [saved, row_sums], written, [])
+    return [dq, *(x if parts == 1 else x.sum(-3).astype(dq.dtype) for x in sums)]
 
 
 class _Kernels:
@@ -80,6 +79,7 @@ class _Kernels:
         self._draws = [] if coarse is None or fine is None else [coarse, fine]
         self._skips = mask is not None and max(self._queries, self._keys) > _NEVER_SKIPS
         self._row_bytes = padded_size(max(size, value_size), 64) * q.dtype.itemsize
+        self.parts = self._count_parts(group := math.prod(batch) // self._shared_heads)
         self._constants: dict[str, float | str] = {
             "QUERIES": self._queries,
             "KEYS": self._keys,
@@ -87,7 +87,8 @@ class _Kernels:
             "PADDED_SIZE": padded_size(size),
             "VALUE_SIZE": value_size,
             "PADDED_VALUE_SIZE": padded_size(value_size),
-            "GROUP": math.prod(batch) // self._shared_heads,
+            "GROUP": group,
+            "PARTS": self.parts,
             "SCALE": float(node.attrs["scale"]),
             "LOG2_E": math.log2(math.e),
             "PRECISION": dot_precision(),
@@ -101,6 +102,14 @@ class _Kernels:
             "KEEP_SCALE": float(node.attrs.get("keep_scale", 1)),
         }
 
+    def _count_parts(self, group: int) -> int:
+        """The number of partial sums in the gradients of shared keys and values."""
+        programs = self._shared_heads * count_blocks(self._keys, _TILES[self._row_bytes][-1][0])
+        most = max(
+            min(count_blocks(_ENOUGH_PROGRAMS, programs), group * self._queries // _WORTH_SPLITTING), 1
+        )
+        return max(parts for parts in range(1, most + 1) if group % parts == 0)
+
     def call(
         self,
         function: str,
@@ -111,7 +120,7 @@ class _Kernels:
     ) -> list[Value]:
         """The function's parameters are the common ones, and then these in order."""
         owns_keys = function == "key_gradients"
-        heads = self._shared_heads if owns_keys else math.prod(self._batch)
+        heads = self._shared_heads * self.parts if owns_keys else math.prod(self._batch)
         own, other = (self._keys, self._queries) if owns_keys else (self._queries, self._keys)
         block, step = _TILES[self._row_bytes][list(_FUNCTIONS).index(function)]
         if self._constants["MASK_HAS_ROWS"] or self._constants["PERIOD"] != 1:  # their tiles need room too
@@ -131,10 +140,8 @@ class _Kernels:
         operands += [operands[0] if self._mask is None else self._mask]
         operands += [*(tables or [operands[0]] * 4), *(self._draws or [operands[0]] * 2)]
         operands += [*(view.data for view in read.values()), *dense]
-        inputs, types = (
-            list(dict.fromkeys(operands)),
-            [*(view.data.type for view in written.values()), *dense_types],
-        )
+        inputs = list(dict.fromkeys(operands))
+        types = [*(view.data.type for view in written.values()), *dense_types]
         buffers = (*map(inputs.index, operands), *range(len(inputs), len(inputs) + len(types)))
         warps, stages = max(block // 16, 4), 1 if self._row_bytes == max(_TILES) else 2
         launch = Launch(function, buffers, (heads * count_blocks(own, block),), warps, stages)

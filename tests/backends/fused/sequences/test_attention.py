@@ -16,7 +16,7 @@ from onward.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from tests.backends.cpu import harness as cpu
 from tests.backends.cpu.lowerings.test_attention import nan_rows_zeroed, random_mask, softmax
 from tests.backends.fused.interpreter import run
-from tests.backends.fused.loops.harness import FUSED
+from tests.backends.fused.loops.harness import FUSED, kernels
 from tests.backends.fused.sequences.harness import DTYPES, assert_agrees, finished, names, with_gradients
 
 KERNELS = ["attention", "attention dq", "attention dk, dv"]
@@ -95,6 +95,14 @@ def test_shared_keys_are_not_copied(way):
     graph = assert_fuses(SHARED[way], arrays)
     (last,) = (node for node in graph.nodes if kernel_of(node) and kernel_of(node).name == KERNELS[2])
     assert max(x.size for x in (*last.operands[1:3], *last.outputs)) <= arrays["k"].size
+
+
+def test_a_large_group_of_heads_is_split_among_programs():
+    arrays = operands((1, 12), 180, 20, shared=(1, 2)) | {
+        "allowed": np.arange(20) < np.arange(4, 16)[:, None, None]
+    }
+    graph = assert_fuses(lambda q, k, v, allowed: attend(q, k, v, [allowed]).output, arrays, BFLOAT16)
+    assert [kernel.calls[0].grid for kernel in kernels(graph) if kernel.name == KERNELS[2]] == [(4,)]
 
 
 WRITTEN = {
