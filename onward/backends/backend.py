@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -15,9 +16,16 @@ from onward.passes import LEAN, MemoryPlan, dumped, simplify
 from onward.passes.lowering import Outputs
 from onward.runtime import CPU, Device, Program, Segment, Stage, Variable
 
+# Whether the self-check is running, whose programs are used once and are not the user's.
+is_checking = ContextVar("is_checking", default=False)
+
 
 class BackendUnavailable(OnwardError):
     """A backend cannot be used, or cannot compile a graph. The message is the reason, as a clause."""
+
+
+class Inconclusive(Exception):
+    """The self-check has nothing to compare with. The message is the reason, as a clause."""
 
 
 class Downgrade(Exception):

@@ -6,16 +6,17 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from copy import copy
 
-from onward.backends.backend import Backend, BackendUnavailable, Downgrade
+from onward.backends.backend import Backend, BackendUnavailable, Downgrade, Inconclusive, is_checking
 from onward.backends.cpu import Native
 from onward.backends.cuda import Cuda, probe
 from onward.backends.cuda.fused import FusedCuda
 from onward.backends.portable import PORTABLE
-from onward.errors import OnwardError, OnwardWarning
+from onward.errors import OnwardError, OnwardWarning, OutOfMemoryError
 from onward.ir import DType, Graph
+from onward.ir.bodies import is_random
 from onward.ir.types import FLOAT32
 from onward.passes import LEAN, MemoryPlan
-from onward.runtime import CPU, Device, Program, Variable
+from onward.runtime import CPU, Device, Program, Segment, Variable
 
 TARGETS = ("auto", "portable", "native")
 
@@ -73,9 +74,11 @@ class BackendChoice:
         if receipt is None or receipt.exists():
             return True
         try:
-            fault = compare()
-        except BackendUnavailable as error:
-            fault = str(error)
+            fault = _self_check(program, compare)
+        except Inconclusive as reason:
+            message = f"The native kernels run without their self-check: {reason}."
+            warnings.warn(message, OnwardWarning, stacklevel=3)
+            return self.backend is backend
         if fault:
             self._give_up(BackendUnavailable(fault), always_warn=True)
         elif self.backend is backend:  # the check's own kernels may have failed to compile
@@ -90,6 +93,21 @@ class BackendChoice:
         self.backend = self.backend.without_kernels()
         if always_warn or not self._quiet:
             warnings.warn(f"Training on the slower portable target: {reason}.", OnwardWarning, stacklevel=4)
+
+
+def _self_check(program: Program, compare: Callable[[], str | None]) -> str | None:
+    graphs = (stage.graph for stage in program.stages if isinstance(stage, Segment))
+    if any(is_random(node) for graph in graphs for node in graph.nodes):
+        raise Inconclusive("the model's random ops give other numbers in each run")
+    token = is_checking.set(True)
+    try:
+        return compare()
+    except BackendUnavailable as error:
+        return str(error)
+    except OutOfMemoryError:
+        raise Inconclusive("the step is too large for standard ops") from None
+    finally:
+        is_checking.reset(token)
 
 
 def find_device(name: str, local_rank: int = 0, local_size: int = 1) -> Device:

@@ -78,8 +78,9 @@ def test_partial_updates_differ_by_rank_until_an_export_averages_them(results):
     assert first["written"] and not second["written"]
 
 
-def test_under_accumulation_the_backward_pass_goes_on_between_the_buckets(results):
-    _, _counts, *backward, _update = results("stages", 2)[0]["matmuls"]
+@pytest.mark.parametrize("name", ["stages", "stages on GPUs"])
+def test_under_accumulation_the_backward_pass_goes_on_between_the_buckets(results, name):
+    _, _counts, *backward, _update = results(name, 2)[0]["matmuls"]
     assert backward.count(-1) == 3
     assert all(backward[position - 1] > 0 for position, matmuls in enumerate(backward) if matmuls == -1)
 

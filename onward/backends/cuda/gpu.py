@@ -14,6 +14,8 @@ from onward.ir import Array
 from onward.runtime.variable import Variable
 
 _SUCCESS = cudart.cudaError_t.cudaSuccess
+# After one of these, every later call of the process fails too.
+_CRASHES = ("IllegalAddress", "IllegalInstruction", "MisalignedAddress", "LaunchFailure")
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -22,6 +24,11 @@ def _checked(result: tuple[Any, ...]) -> Any:
     if error == cudart.cudaError_t.cudaErrorMemoryAllocation:
         raise OutOfMemoryError(
             "The GPU is out of memory. Use a smaller batch, with --accumulate, or --recompute."
+        )
+    if error.name.endswith(_CRASHES):
+        raise OnwardError(
+            f"A kernel has crashed on the GPU with {error.name}, and CUDA cannot go on in this process. "
+            "Run again with --target portable, or else with --device cpu."
         )
     if error != _SUCCESS:
         raise OnwardError(f"CUDA failed with {error.name}. Check the driver with `nvidia-smi`.")

@@ -52,6 +52,7 @@ class GpuProgram(Program):
                 for call in self._calls:
                     call()
         except RUN_ERRORS as error:
+            self._gpu.finish()  # if an earlier kernel has crashed, the node that noticed is not to blame
             failure = OnwardError(f"The step failed on {self._device}: {failure_reason(error)}")
             raise as_failed_launch(error) or as_out_of_memory(error) or failure from None
         for variable in self._written:

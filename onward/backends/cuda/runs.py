@@ -1,7 +1,9 @@
 """The two ways in which a bound session runs on a GPU: kernel by kernel, or as a CUDA graph."""
 
+import gc
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from onward.backends.cuda.gpu import DeviceMemory, Gpu
@@ -83,10 +85,23 @@ class Replay:
         for (address, size), copy in zip(places, copies, strict=True):
             stream.copy(copy.address, address, size)
         self._gpu.finish()
-        try:
-            run()
-        finally:
-            stream.abandon_capture()
-            for (address, size), copy in zip(places, copies, strict=True):
-                stream.copy(address, copy.address, size)
-            self._gpu.finish()
+        with _without_garbage_collection():
+            try:
+                run()
+            finally:
+                stream.abandon_capture()
+                for (address, size), copy in zip(places, copies, strict=True):
+                    stream.copy(address, copy.address, size)
+                self._gpu.finish()
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """While ORT captures, CUDA lets no thread free GPU memory, as a collection in a data loader might."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -5,12 +5,13 @@ from collections import Counter
 from functools import cache, partial
 from typing import NamedTuple
 
+from onward.backends.backend import is_checking
 from onward.backends.cuda.gpu import Gpu
 from onward.backends.cuda.launcher.library import load_library
 from onward.backends.cuda.probe import INSTALL, PROVIDER
 from onward.errors import OnwardError, OnwardWarning
 from onward.ir import Graph
-from onward.ir.bodies import nested_nodes
+from onward.ir.bodies import is_random, nested_nodes
 from onward.ir.ops.kernel import KERNEL
 from onward.ir.ort import onnxruntime
 from onward.runtime.program import RUN_ERRORS, failure_reason
@@ -19,11 +20,10 @@ from onward.runtime.session import session_for
 # The arithmetic on shapes that orders in-place writes. It touches no data, and belongs on the CPU.
 _SHAPE_OPS = frozenset({"Concat", "Shape"})
 # From this position on, a CUDA kernel reads its operands on the host.
-_HOST_OPERANDS = {"NonZero": 0} | dict.fromkeys(
-    ("CumSum", "Dropout", "Mod", "OneHot", "Pad", "Slice", "Trilu"), 1
-)
+_HOST_OPERANDS = {"NonZero": 0} | dict.fromkeys(("CumSum", "Mod", "OneHot", "Pad", "Slice", "Trilu"), 1)
 _RECORD = {"session.record_ep_graph_assignment_info": "1"}
-# A captured graph keeps the addresses of its temporaries, so no other session may be given them.
+# A captured graph keeps the addresses of its temporaries, so no other session may be given them. And the
+# shared arena never shrinks, so it would keep all the memory that the self-check's standard ops have needed.
 _OWN_ARENA = {"session.use_env_allocators": "0"}
 
 
@@ -41,10 +41,7 @@ def open_on_gpu(graph: Graph, gpu: Gpu, threads: int, *, replay: bool, profiled:
     session = open_(replay=False)
     if on_cpu := _ops_on_cpu(session):
         listed = ", ".join(f"{op} ({count})" for op, count in sorted(on_cpu.items()))
-        message = (
-            f"These ops have no CUDA kernel for their types and run on the CPU, which is slow: {listed}."
-        )
-        warnings.warn(message, OnwardWarning, stacklevel=2)
+        _warn(f"These ops have no CUDA kernel for their types and run on the CPU, which is slow: {listed}.")
     places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
     inputs_on_cpu = [each.name for each, memory in places if memory.name != "Cuda"]
     if replay and not on_cpu and not inputs_on_cpu and not _needs_host(graph):
@@ -56,8 +53,12 @@ def open_on_gpu(graph: Graph, gpu: Gpu, threads: int, *, replay: bool, profiled:
 
 
 def warn_of_failed_capture(reason: str) -> None:
-    message = f"A step cannot be captured as a CUDA graph, and runs more slowly without: {reason}"
-    warnings.warn(message, OnwardWarning, stacklevel=2)
+    _warn(f"A step cannot be captured as a CUDA graph, and runs more slowly without: {reason}")
+
+
+def _warn(message: str) -> None:
+    if not is_checking.get():
+        warnings.warn(message, OnwardWarning, stacklevel=3)
 
 
 def _open(
@@ -68,7 +69,7 @@ def _open(
         "user_compute_stream": str(int(gpu.stream.handle)),
         "enable_cuda_graph": str(int(replay)),
     }
-    entries = _OWN_ARENA if replay else _RECORD
+    entries = ({} if replay else _RECORD) | (_OWN_ARENA if replay or is_checking.get() else {})
     providers = [(PROVIDER, options), "CPUExecutionProvider"]
     session = session_for(
         graph,
@@ -100,9 +101,11 @@ def _ops_on_cpu(session: onnxruntime.InferenceSession) -> Counter[str]:
 
 
 def _needs_host(graph: Graph) -> bool:
+    """A random op gets its seed from the host at each launch, so a replay would repeat its numbers."""
     nodes = [node for node in graph.nodes if node.op in _HOST_OPERANDS]
     on_host = [x for node in nodes for x in node.inputs[_HOST_OPERANDS[node.op] :] if x is not None]
-    return any("captured" in node.attrs for node in graph.nodes) or not all(x.static for x in on_host)
+    varies = any("captured" in node.attrs or is_random(node) for node in graph.nodes)
+    return varies or not all(x.static for x in on_host)
 
 
 @cache

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from onward.errors import UnsupportedError
+from onward.errors import OutOfMemoryError, UnsupportedError
 from onward.ir import Graph, Node, TensorType, Value, constant, emit, op, replay
 from onward.ir.ops.indexing import iota
 from onward.ir.ops.kernel import KERNEL
@@ -41,7 +41,7 @@ def avoid_kernel_faults(graph: Graph) -> Graph:
 def _require_int32_positions(node: Node) -> None:
     for value in (*node.operands, *node.outputs):
         if value.size > _MAX_ELEMENTS:
-            raise UnsupportedError(
+            raise OutOfMemoryError(
                 f"{node.op} in {node.scope or 'the model'} works on {value.type}, but ONNX Runtime's CUDA "
                 "kernels reach fewer than 2^31 elements. Use a smaller batch, with --accumulate."
             )

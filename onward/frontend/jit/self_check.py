@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from onward.backends import Inconclusive
 from onward.ir import Array
 from onward.ir.types import FLOATS
 
@@ -28,6 +29,10 @@ def first_difference(found: Results, expected: Results, yardstick: Results | Non
         if (error := _distance(found[name], array)) > allowed + _NOISE * max(sizes.values()):
             share = f"by {error / sizes[name]:.0%}" if sizes[name] and np.isfinite(error) else "entirely"
             return f"its kernels differ from standard ops {share} in {name}"
+    for name, array in wanted.items():
+        overflows = yardstick is not None and np.isinf(_distance(yardstick[name], array))
+        if overflows or (array.size and np.isnan(array).all()):
+            raise Inconclusive(f"with standard ops, {name} is not finite")
     return None
 
 

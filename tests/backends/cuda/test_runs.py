@@ -1,5 +1,6 @@
 """A capture that fails, and the buffers of steps that are not replayed."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -90,6 +91,31 @@ def test_a_modulo_by_the_data_is_not_captured():
     with stand_in_gpu():
         (y,) = run(Device("cuda"), lambda a, b: [op.Mod(a, b)], np.array([7, 9]), np.array([4, 7]))
     assert y.tolist() == [3, 2]
+
+
+def test_a_random_op_is_not_captured():
+    with stand_in_gpu() as gpu:
+        run(Device("cuda"), lambda x: [x + op.RandomUniformLike(x)], np.zeros(3, np.float32))
+    assert [session.replays for session in gpu.sessions] == [False]
+
+
+def test_no_garbage_is_collected_during_a_capture(monkeypatch):
+    collects = []
+    monkeypatch.setattr(kernel_faults, "refusal_under_capture", lambda _: collects.append(gc.isenabled()))
+    with stand_in_gpu():
+        make("cuda").step(X, Y)
+    assert collects == [False] and gc.isenabled()
+
+
+def test_a_crashed_kernel_is_an_error_with_a_way_out(monkeypatch):
+    def crash(*_):
+        gpu.runtime.cudaEventSynchronize = lambda event: (Error.cudaErrorIllegalAddress,)
+        raise Fail("CUBLAS failure 13")
+
+    monkeypatch.setattr(Session, "run_with_iobinding", crash)
+    with stand_in_gpu() as gpu, pytest.raises(onward.OnwardError, match=r"has crashed.*--target portable"):
+        monkeypatch.setattr("onward.backends.cuda.program._MAX_REPLAYED", 0)
+        make("cuda").step(X, Y)
 
 
 @pytest.mark.parametrize(("every", "most"), [(None, 63), (10**9, 200)])

@@ -10,7 +10,7 @@ import onward
 from onward import nn, optim
 from onward.backends import BackendChoice
 from onward.backends.cuda import lowerings as cuda, workarounds
-from onward.errors import UnsupportedError
+from onward.errors import OutOfMemoryError
 from onward.ir import Graph, TensorType, emit, op, placeholder, type_of
 from onward.ir.types import FLOAT32, INT64
 from onward.runtime import CPU, Device, Segment
@@ -204,7 +204,7 @@ def test_patches_gathered_for_parts_of_the_batch_give_the_same_step(precision, t
 
 def test_a_tensor_of_2_to_the_31_elements_is_refused():
     graph = graph_of(lambda x, i: [x.take(i)], TensorType(FLOAT32, (4, 2**16)), TensorType(INT64, (2**15,)))
-    with pytest.raises(UnsupportedError, match=r"Gather .* 2\^31 elements. Use a smaller batch"):
+    with pytest.raises(OutOfMemoryError, match=r"Gather .* 2\^31 elements. Use a smaller batch"):
         workarounds.avoid_kernel_faults(graph)
     with pytest.raises(AssertionError, match="overflows int32"):
         kernel_faults.check(graph)

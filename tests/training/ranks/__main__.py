@@ -22,6 +22,7 @@ def save(name, job, **settings):
 def on_gpus():
     for scenario in scenarios.ON_GPUS:
         save(f"{scenario.__name__} on GPUs", scenario, device="cuda")
+    save("stages on GPUs", scenarios.stages_of_an_accumulated_update, device="cuda", target="native")
     for option in options.ON_GPUS:
         save(f"{option} on GPUs", partial(options.run, option), device="cuda")
 

@@ -48,10 +48,10 @@ def uneven_rows_with_dropout_and_clipping(**settings):
     return trained(deep(0.3), batches((8,)), optim.SGD(0.05, 0.9, clip_norm=0.5), target="auto", **settings)
 
 
-def accumulation_with_dropout_and_masked_targets():
+def accumulation_with_dropout_and_masked_targets(**settings):
     steps = list(batches((8,)))[:5]
     steps[0][1][1:] = steps[2][1][:] = -100
-    return trained(deep(0.3), steps, accumulate=2)
+    return trained(deep(0.3), steps, accumulate=2, **settings)
 
 
 def accumulation_with_a_loss_scale_and_empty_ranks():
@@ -144,9 +144,9 @@ def fit_whose_last_batch_leaves_ranks_empty():
     return {"metrics": np.array(metrics), "score": np.array([score.count, score.loss]), **model.state_dict()}
 
 
-def stages_of_an_accumulated_update():
+def stages_of_an_accumulated_update(device="cpu", **settings):
     """For the program of the last batch: the matmuls of each segment, and -1 for each collective."""
-    trainer = onward.Trainer(deep(), "cross_entropy", optim.SGD(0.1), device="cpu", accumulate=2)
+    trainer = onward.Trainer(deep(), "cross_entropy", optim.SGD(0.1), device=device, accumulate=2, **settings)
     for x, y, _ in batches((8,), [(2, 2, 2)] * 2):
         trainer.step(x, y)
     stages = trainer._stepper.jit.cache.values()[-1].program.stages
@@ -154,7 +154,11 @@ def stages_of_an_accumulated_update():
     return {"matmuls": [sum(node.op == "Gemm" for node in graph.nodes) if graph else -1 for graph in graphs]}
 
 
-ON_GPUS = [uneven_rows_with_dropout_and_clipping, synchronised_batch_norm]
+ON_GPUS = [
+    uneven_rows_with_dropout_and_clipping,
+    accumulation_with_dropout_and_masked_targets,
+    synchronised_batch_norm,
+]
 AS_ONE_PROCESS = [
     uneven_rows_with_dropout_and_clipping,
     accumulation_with_dropout_and_masked_targets,

@@ -72,6 +72,7 @@ class Session:
         self.replays = providers[0][1]["enable_cuda_graph"] == "1"
         self._stream, self._may_queue = int(providers[0][1]["user_compute_stream"]), False
         self._is_profiled = options["profiled"]
+        self.shares_arena = entries.get("session.use_env_allocators") != "0"
         kernel_faults.check(graph)
         runnable = kernel_faults.as_cuda_computes(graph) if self.executes else _nothing(graph)
         self._real = session.session_for(runnable, threads, **options)

@@ -18,7 +18,8 @@ import numpy as np
 from onward.ir.types import BFLOAT16
 from onward.runtime import current_world
 
-Error = enum.IntEnum("Error", "cudaSuccess cudaErrorMemoryAllocation cudaErrorNotReady", start=0)
+_ERRORS = {"MemoryAllocation": 2, "NotReady": 600, "IllegalAddress": 700}
+Error = enum.IntEnum("Error", {"cudaSuccess": 0} | {f"cudaError{name}": n for name, n in _ERRORS.items()})
 _DONE = (Error.cudaSuccess,)
 
 

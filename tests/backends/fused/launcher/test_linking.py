@@ -9,6 +9,7 @@ from onward import nn, optim
 from onward.backends.backend import BackendUnavailable
 from onward.backends.cuda.fused import FusedCuda
 from onward.backends.cuda.launcher import host
+from onward.backends.cuda.loops import formulas
 from onward.cli.jobs.profile import time_steps
 from onward.data.samples import Batch
 from onward.errors import OutOfMemoryError
@@ -245,6 +246,23 @@ def assert_trains_as_the_cpu(target):
 def test_a_trainer_trains_on_kernels(gpu):
     assert_trains_as_the_cpu("native")
     assert any(s.replays and KERNEL in {node.op for node in s.graph.nodes} for s in gpu.sessions)
+
+
+def test_the_self_check_finds_a_wrong_kernel_and_gives_back_its_memory(gpu, monkeypatch):
+    monkeypatch.setitem(formulas._BY_DTYPE[FLOAT32], "Tanh", "libdevice.tanh({0}) * 1.2")
+    monkeypatch.setattr("onward.backends.cuda.program._MAX_REPLAYED", 0)
+    with pytest.warns(onward.OnwardWarning, match="portable target: its kernels differ") as warned:
+        assert_trains_as_the_cpu("auto")
+    assert len(warned) == 1
+    # The step, the three programs of the check, and the step in standard ops.
+    assert [session.shares_arena for session in gpu.sessions] == [True, False, False, False, True]
+
+
+def test_the_self_check_does_not_warn_about_its_own_programs(gpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("ONWARD_KERNEL_CACHE", str(tmp_path))
+    monkeypatch.setattr(Session, "on_cpu", ("LogSoftmax",))  # which the kernels do without
+    assert_trains_as_the_cpu("native")
+    assert len(list(tmp_path.glob("*.passed"))) == 1
 
 
 @pytest.mark.parametrize(
