@@ -25,5 +25,6 @@ from onward.frontend.tensor.functions import (
 )
 from onward.frontend.weights import load_weights as load_weights, save_weights as save_weights
 from onward.training import Trainer as Trainer
+from onward.training.metrics import Metric as Metric
 
 __all__ = [name for name in dir() if not name.startswith("_")]

@@ -30,6 +30,7 @@ _UNLABELLED_DATA = (
 _DIST_OPTIONS = "fp32 (default), fp16, bf16, partialUpdate, sparseTopK or sparseThreshold."
 _GROUP = "Other settings for some weights: '*.bias:lr=0.1,weight_decay=0'."
 _LOSSES = "cross_entropy, bce, mse, l1, huber, margin_ranking, or file.py:function."
+_METRICS = "accuracy, top5, f1, auc, rmse, mae, r2, miou, dice, perplexity, or file.py:function."
 _STANDARDIZE = "Scale numbers to mean 0, deviation 1 (new models)."
 
 Names = list[str] | None
@@ -38,6 +39,7 @@ TrainedModel = Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx fil
 Data = Annotated[str, typer.Argument(metavar="DATA", help=_DATA)]
 TaskName = Annotated[str | None, _general("Such as classify or regress (guessed).", metavar="NAME")]
 BatchSize = Annotated[int | None, _general("Rows in a batch, on each rank.", "--batch-size", "--bs", **COUNT)]
+MetricNames = Annotated[Names, _general(_METRICS, "--metric", metavar="NAME")]
 Seed = Annotated[
     int, _general("Decides new weights, order, augmentation and dropout.", **whole(0, 2**63 - 1))
 ]
@@ -148,7 +150,7 @@ class RunOptions:
     patience: Annotated[int | None, _run("Stop after N epochs without improvement.", **COUNT)] = None
     keep_best: Annotated[bool, _run("Export the best epoch, not the last.", "--keep-best")] = False
     monitor: Annotated[
-        str | None, _run("val_loss (default), val_accuracy, train_loss or train_accuracy.", metavar="NAME")
+        str | None, _run("val_loss (default), val_METRIC, train_loss or train_accuracy.", metavar="NAME")
     ] = None
     tensorboard: Annotated[bool, _run("Also write TensorBoard logs.", "--tensorboard")] = False
     quiet: Annotated[bool, _run("Print only warnings and errors.", "--quiet", "-q")] = False
@@ -213,6 +215,7 @@ class TrainOptions:
         int | None, _general("Passes over the data.", "--epochs", "--epoch", "--max-epoch", **COUNT)
     ] = None
     accumulate: Annotated[int, _general("Update once in N batches.", **COUNT)] = 1
+    metrics: MetricNames = None
     run: RunOptions = RunOptions()
     step: StepOptions
     splits: SplitOptions = SplitOptions()
@@ -237,6 +240,7 @@ class InferenceOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalOptions(InferenceOptions):
+    metrics: MetricNames = None
     as_json: AsJson = False
     loss: LossOptions
     precision: Precision = "fp32"

@@ -13,8 +13,8 @@ from onward.frontend.losses.ranking import MarginRankingLoss
 from onward.frontend.losses.regression import HuberLoss, L1Loss, MSELoss
 from onward.ir import Array
 from onward.tasks.answers import Predictor, Table, number_columns, table_of_numbers
-from onward.tasks.task import Clues, Metric, Task
-from onward.training.score import Score
+from onward.tasks.task import Clues, Task
+from onward.training.metrics import Metric
 
 _MSE, _RANKING = "mse", "margin_ranking"
 
@@ -34,12 +34,13 @@ class Regress(Task):
     def model_info(self, data: Dataset, loss: str | None) -> DataInfo:
         return replace(data.info, classes=None, target_size=2) if loss == _RANKING else data.info
 
-    def metrics(self, score: Score, info: DataInfo, loss: str) -> list[Metric]:
-        metrics, columns = super().metrics(score, info, loss), number_columns(info)
-        if loss == _MSE and len(columns) == 1 and math.isfinite(score.loss):
-            error = math.sqrt(score.loss) * columns[0].std
-            metrics.append(Metric("rmse", error, f"root mean square error {error:.6g}"))
-        return metrics
+    def metrics(self, info: DataInfo, loss: str) -> list[str | Metric]:
+        # Columns in different units have no error in common.
+        return (
+            []
+            if loss not in self.losses or loss == _RANKING
+            else ["r2" if len(number_columns(info)) > 1 else "rmse"]
+        )
 
     def answers(self, predictor: Predictor, samples: Samples) -> Table:
         return table_of_numbers(predict_numbers(predictor, samples), predictor.info)

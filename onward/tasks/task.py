@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from onward import models
 from onward.data import DataInfo, Dataset, Samples, read_texts
@@ -25,9 +25,9 @@ from onward.frontend.nn.module import Module
 from onward.frontend.optim import FineTune
 from onward.models.catalog import TABLE_DEFAULTS, TrainingDefaults
 from onward.tasks.answers import WRITERS, Origins, Predictor, Table
+from onward.training.metrics import Metric
 from onward.training.preparation.card import Card
 from onward.training.preparation.inputs import prepare_samples
-from onward.training.score import Score
 
 _FINE_TUNING_BATCH_SIZE, _FINE_TUNING_TEXT_EPOCHS = 32, 3
 
@@ -58,12 +58,6 @@ class Clues:
     def info(self) -> DataInfo | None:
         """May run the general readers, so a task with a file layout of its own looks at `source` instead."""
         return self.known_info or (self.source.dataset.info if self.source else None)
-
-
-class Metric(NamedTuple):
-    name: str
-    value: float
-    text: str
 
 
 class Task(ABC):
@@ -128,10 +122,9 @@ class Task(ABC):
     def check_model(self, model: Module, data: Dataset, loss: str) -> None:  # noqa: B027
         """Raises or warns before training if the model does not match the data."""
 
-    def metrics(self, score: Score, info: DataInfo, loss: str) -> list[Metric]:
-        """What `eval` reports beside the loss."""
-        accuracy = score.accuracy
-        return [] if accuracy is None else [Metric("accuracy", accuracy, f"accuracy {accuracy:.2%}")]
+    def metrics(self, info: DataInfo, loss: str) -> list[str | Metric]:
+        """What is computed on held-out rows beside the loss and the accuracy. `--metric` adds to it."""
+        return []
 
     @abstractmethod
     def answers(self, predictor: Predictor, samples: Samples) -> Table:

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from onward.errors import printable
+from onward.training.plan import Plan
 from onward.training.progress import Metrics
 from onward.training.score import Score
 
@@ -28,9 +29,9 @@ def plain_console(*, stderr: bool = False, quiet: bool = False) -> Console:
 
 
 class Display:
-    def __init__(self, epochs: int, length: int | None, *, quiet: bool) -> None:
+    def __init__(self, plan: Plan, length: int | None, *, quiet: bool) -> None:
         self._console = plain_console(quiet=quiet)
-        self._epochs, self._length = epochs, length
+        self._plan, self._epochs, self._length = plan, plan.epochs, length
         self._bar: Progress | None = None
         self._title = ""
         self._due = 0.0
@@ -83,7 +84,12 @@ class Display:
         parts = [self._epoch_title(metrics["epoch"])]
         for split in ("train", "val"):
             if metrics[f"{split}_loss"] is not None:
-                parts.append(f"{split} {_figures(metrics[f'{split}_loss'], metrics[f'{split}_accuracy'])}")
+                figures = [_figures(metrics[f"{split}_loss"], metrics[f"{split}_accuracy"])]
+                for key, value in metrics.items():
+                    name, metric = key.removeprefix(f"{split}_"), self._plan.metric(key)
+                    if name not in (key, "loss", "accuracy"):
+                        figures.append(f"{name} {metric.format(value) if metric else _loss(value)}")
+                parts.append(f"{split} {', '.join(figures)}")
         self.say("   ".join([*parts, f"{metrics['seconds']:.1f} s"]))
 
     def _epoch_title(self, number: int) -> str:
@@ -91,5 +97,8 @@ class Display:
 
 
 def _figures(loss: float, accuracy: float | None) -> str:
-    shown = f"loss {loss:.4f}" if 1e-3 <= abs(loss) < 1e6 else f"loss {loss:.1e}"
-    return shown if accuracy is None else f"{shown}, accuracy {accuracy:6.2%}"
+    return f"loss {_loss(loss)}" + ("" if accuracy is None else f", accuracy {accuracy:6.2%}")
+
+
+def _loss(value: float) -> str:
+    return f"{value:.4f}" if 1e-3 <= abs(value) < 1e6 else f"{value:.1e}"

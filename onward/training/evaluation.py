@@ -1,21 +1,25 @@
-"""Scores a model on data in inference mode, and counts its confusion matrix on the way."""
+"""Scores a model on data in inference mode, with its metrics and its confusion matrix."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import astuple
 from typing import Any
 
 import numpy as np
 
-from onward.data import Dataset, Samples
+from onward.data import DataInfo, Dataset, Samples
 from onward.errors import DataError
 from onward.frontend.inputs import count_rows, inputs_of
 from onward.ir import Array
 from onward.runtime import World, exclusive
 from onward.training.exchange.rank_checks import require_same
 from onward.training.feeds import BatchFeed, Feed, RowFeed, rows_or_batches
+from onward.training.metrics import Metric
+from onward.training.metrics.meter import Meter
+from onward.training.preparation.card import card_of
 from onward.training.preparation.stored import rows_to_score
-from onward.training.score import FIELDS, Score
+from onward.training.score import FIELDS, Evaluation, Score
+from onward.training.step.batch import HostBatch
 from onward.training.step.lazy_result import score_of
 from onward.training.step.stepper import Stepper
 
@@ -67,13 +71,32 @@ def _summed(cells: Array) -> Array:
     return np.column_stack([pairs >> 32, pairs & 0xFFFFFFFF, counts])
 
 
-def evaluate(stepper: Stepper, data: Any, batch_size: int | None) -> Score:
+def evaluate(
+    stepper: Stepper,
+    data: Any,
+    batch_size: int | None,
+    metrics: Sequence[Metric],
+    info: DataInfo | None = None,
+) -> Evaluation:
+    info = info or info_of(data)
     if isinstance(data, Dataset):
         data = rows_to_score(data, stepper.model)
     feed = feed_for_scoring(stepper, rows_or_batches(data, stepper.model), batch_size)
     if stepper.world.world_size > 1:
-        require_same(stepper.world, {"the data": feed.describe(), "the batch size": batch_size})
-    return score_feed(stepper, feed)
+        facts = {"the data": feed.describe(), "the batch size": batch_size, "the metrics": repr(metrics)}
+        require_same(stepper.world, facts)
+    return score_feed(stepper, feed, meter=meter_for(stepper, feed, metrics, info))
+
+
+def info_of(data: Any) -> DataInfo | None:
+    return data.info if isinstance(data, Dataset) else data.read_as if isinstance(data, Samples) else None
+
+
+def meter_for(stepper: Stepper, feed: Feed, metrics: Sequence[Metric], info: DataInfo | None) -> Meter | None:
+    if not metrics:
+        return None
+    target = feed.samples.target if isinstance(feed, RowFeed) else feed.first().y
+    return Meter(metrics, stepper.loss, info or card_of(stepper.model).info, target)
 
 
 def feed_for_scoring(stepper: Stepper, data: Samples | Iterable[Any], batch_size: int | None = None) -> Feed:
@@ -83,7 +106,9 @@ def feed_for_scoring(stepper: Stepper, data: Samples | Iterable[Any], batch_size
     return RowFeed(data, rows, stepper.world)
 
 
-def score_feed(stepper: Stepper, feed: Feed, confusion: Confusion | None = None) -> Score:
+def score_feed(
+    stepper: Stepper, feed: Feed, confusion: Confusion | None = None, meter: Meter | None = None
+) -> Evaluation:
     """The score over all ranks. `confusion` gets this rank's predictions."""
     stepper.exchange.align()
     read = confusion.read if confusion else score_of
@@ -92,11 +117,22 @@ def score_feed(stepper: Stepper, feed: Feed, confusion: Confusion | None = None)
     with exclusive() if isinstance(feed, RowFeed) else nullcontext():
         for x, y, _ in feed.epoch():
             if count_rows(inputs_of(stepper.model, x)):
-                score, batches = score + stepper.score(x, y, read), batches + 1
+                score, batches = score + score_batch(stepper, x, y, meter, read), batches + 1
     *sums, batches = stepper.world.sum(np.array([*astuple(score), batches], np.float64)).tolist()
     if not batches:
         raise DataError("Every batch of the data to score is empty. Give at least one row.")
-    return Score(*sums)
+    return Evaluation(*sums, metrics=meter.read(stepper.world) if meter else {})
+
+
+def score_batch(
+    stepper: Stepper, x: Any, y: Any, meter: Meter | None, read: Callable[[Any], Score] = score_of
+) -> Score:
+    if meter is None:
+        return stepper.score(x, y, read)
+    batch = HostBatch.of(stepper.model, x, y)
+    result, seen = stepper.observe(batch, meter.observer)
+    meter.add(score := read(result), seen, batch.target)
+    return score
 
 
 def inference_batch_size(samples: Samples, ranks: int = 1) -> int:
@@ -109,11 +145,11 @@ def inference_batch_size(samples: Samples, ranks: int = 1) -> int:
     return next((rows for rows in range(most, most // 2, -1) if share % rows == 0), most)
 
 
-def check_fit(stepper: Stepper, samples: Samples, rows: int) -> None:
+def check_fit(stepper: Stepper, samples: Samples, rows: int, meter: Meter | None = None) -> Score:
     """Scores a batch with the lowest and highest labels, so that unsuitable data fails before training."""
     extremes = [0]
     if samples.target is not None and samples.target.dtype.kind == "i":
         labels = samples.target.reshape(len(samples), -1)
         extremes = [int(labels.max(axis=1).argmax()), int(labels.min(axis=1).argmin())]
     batch = samples.take(np.resize(extremes, rows))
-    stepper.score(batch.inputs, batch.target)
+    return score_batch(stepper, batch.inputs, batch.target, meter)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from onward.training.step.stepper import Stepper
 
 _TARGET_KEYS = ("y", "target", "label", "labels")
 _FINGERPRINT_ROWS = 64
+_NO_BATCHES = "The data yields no batches. An iterator is used up by one pass: give a list."
 _FORMS = "a Dataset, Samples, a pair (x, y) of arrays, or a sequence or iterable of such pairs"
 
 
@@ -101,7 +102,16 @@ class BatchFeed:
                 self.held_bytes += sum(array.nbytes for array in _arrays_in(x))
             yield RankBatch(x, y, end)
         if not end:
-            raise DataError("The data yields no batches. An iterator is used up by one pass: give a list.")
+            raise DataError(_NO_BATCHES)
+
+    def first(self) -> RankBatch:
+        """The first batch, the same on all ranks. An iterator still yields it."""
+        first = list(islice(self._source, 1))
+        if not first:
+            raise DataError(_NO_BATCHES)
+        if not self.is_rereadable:
+            self._source = chain(first, self._source)
+        return RankBatch(*split_batch(first[0]), 1)
 
     def replay(self, epoch: int, start: int) -> Iterator[RankBatch]:
         return iter(self._held)

@@ -4,18 +4,27 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from onward.data import Dataset, Samples
-from onward.errors import DataError, OnwardError
+from onward.data import DataInfo, Dataset, Samples
+from onward.errors import DataError, OnwardError, warn
 from onward.frontend.imported.pretrained import is_pretrained
 from onward.frontend.optim import FineTune
 from onward.training.checkpoint.run import Run
 from onward.training.checkpoint.run_folder import RunFolder
 from onward.training.display import Display, plain_console
-from onward.training.evaluation import check_fit, feed_for_scoring, inference_batch_size
+from onward.training.evaluation import (
+    check_fit,
+    feed_for_scoring,
+    inference_batch_size,
+    info_of,
+    meter_for,
+    score_batch,
+)
 from onward.training.exchange.rank_checks import require_same
 from onward.training.feeds import BatchFeed, Feed, RowFeed, rows_or_batches
 from onward.training.loop import Loop
-from onward.training.plan import Plan
+from onward.training.metrics import ACCURACY
+from onward.training.metrics.meter import Meter
+from onward.training.plan import Plan, no_accuracy
 from onward.training.preparation.stored import note_training
 from onward.training.progress import Metrics
 from onward.training.recipe.convention import store_convention
@@ -58,6 +67,7 @@ def fit(
         earlier = RunFolder(out).notes(stepper.world) if out is not None and plan.resume else {}
         notes = store_convention(stepper, data, earlier, plain_console(quiet=quiet).print) or notes
     train, held_out = _feeds(stepper, data, val, plan)
+    meter = _checked_meter(stepper, train, held_out, plan, info_of(given))
     if metadata is None:
         info = given.info if isinstance(given, Dataset) else None
         metadata = note_training(stepper.model, info, stepper.loss)
@@ -71,23 +81,40 @@ def fit(
         subject = describe_run(folder.path.resolve().name, about, stepper, given, (train, held_out), plan)
         report = Report(folder, subject, plan)
         run = Run(stepper, folder, train, _settings(stepper, plan), metadata, report, notes or {})
-    display = Display(plan.epochs, train.length, quiet=quiet)
+    display = Display(plan, train.length, quiet=quiet)
     pretrained = is_pretrained(stepper.model) if pretrained is None else pretrained
-    return Loop(stepper, train, held_out, plan, run, display, pretrained=pretrained).run()
+    return Loop(stepper, train, held_out, plan, run, display, meter, pretrained=pretrained).run()
 
 
 def _feeds(stepper: Stepper, data: Any, val: Any, plan: Plan) -> tuple[Feed, Feed | None]:
     data = rows_or_batches(data, stepper.model)
     val = None if val is None else rows_or_batches(val, stepper.model)
-    splits = [rows for rows in (val, data) if isinstance(rows, Samples)]
-    for samples in splits:
-        # Use the batch size of the evaluation, which then reuses this compilation.
-        check_fit(stepper, samples, inference_batch_size(splits[0], stepper.world.world_size))
     held_out = None if val is None else feed_for_scoring(stepper, val)
     if not isinstance(data, Samples):
         return BatchFeed(data, stepper.world, hold=True), held_out
     seed = int(stepper.state.seed.numpy()) if plan.shuffle else None
     return RowFeed(data, plan.batch_size, stepper.world, seed), held_out
+
+
+def _checked_meter(
+    stepper: Stepper, train: Feed, val: Feed | None, plan: Plan, info: DataInfo | None
+) -> Meter | None:
+    """Scores a batch of each split, so that data or metrics that do not suit fail before training."""
+    if val is None and (asked := [m.name for m in plan.metrics if not m.optional and m.name != "accuracy"]):
+        warn(f"There are no held-out rows for {', '.join(asked)}. Give --val or --val-split (`val=`).")
+    meter = val and meter_for(stepper, val, plan.metrics, info)
+    splits = [feed.samples for feed in (val, train) if isinstance(feed, RowFeed)]
+    for samples in splits:
+        # Use the batch size of the evaluation, which then reuses this compilation.
+        score = check_fit(stepper, samples, inference_batch_size(splits[0], stepper.world.world_size), meter)
+        monitor = plan.monitored(validated=val is not None)
+        if monitor.endswith("_accuracy") and plan.metric(monitor) is ACCURACY and score.accuracy is None:
+            raise no_accuracy(monitor)
+    if meter and isinstance(val, BatchFeed):
+        score_batch(stepper, *val.first()[:2], meter)
+    if meter:
+        meter.clear()
+    return meter
 
 
 def _settings(stepper: Stepper, plan: Plan) -> dict[str, Any]:

@@ -18,8 +18,9 @@ from onward.training.display import Display
 from onward.training.divergence import explain
 from onward.training.evaluation import Confusion, score_feed
 from onward.training.feeds import Feed, run_updates
+from onward.training.metrics.meter import Meter
 from onward.training.plan import Plan
-from onward.training.progress import Metrics, Progress, best_epoch
+from onward.training.progress import Metrics, Progress
 from onward.training.recipe import fine_tuning
 from onward.training.score import Score
 from onward.training.signals import LoaderStopped, StopRequest, stop_for
@@ -43,10 +44,11 @@ class Loop:
         plan: Plan,
         run: Run | None,
         display: Display,
+        meter: Meter | None,
         *,
         pretrained: bool | None,
     ) -> None:
-        self._pretrained = pretrained
+        self._pretrained, self._meter = pretrained, meter
         self._stepper, self._world = stepper, stepper.world
         self._train, self._val, self._plan, self._run, self._display = train, val, plan, run, display
         self._progress = Progress(earlier_epochs=stepper.epochs, updates=stepper.updates)
@@ -63,7 +65,9 @@ class Loop:
     def run(self) -> list[Metrics]:
         stepper, plan, pretrained = self._stepper, self._plan, self._pretrained
         # A resumed run is compared with the model before it was restored, and a new one with its fitted head.
-        new_verdict = partial(Verdict, stepper, self._train, self._val, pretrained=bool(pretrained))
+        new_verdict = partial(
+            Verdict, stepper, self._train, self._val, self._meter, pretrained=bool(pretrained)
+        )
         before_restoring = new_verdict() if plan.resume else None
         found = None
         with ExitStack() as stack:
@@ -113,7 +117,7 @@ class Loop:
             self._check_finite()
             self._stepper.flush()  # afterwards all ranks hold the same model
             self._display.evaluating()
-            val = score_feed(self._stepper, self._val, confusion) if self._val else None
+            val = score_feed(self._stepper, self._val, confusion, self._meter) if self._val else None
         self._count_time()
         self._end_epoch(progress.end_epoch(val), confusion)
 
@@ -146,7 +150,7 @@ class Loop:
         progress = self._progress
         # Earlier epochs do not compete if their weights were not kept.
         candidates = progress.history[progress.kept_epoch - 1 :]
-        improved = self._plan.keep_best and best_epoch(candidates, self._monitor) == metrics["epoch"]
+        improved = self._plan.keep_best and self._plan.best_epoch(candidates) == metrics["epoch"]
         progress.kept_epoch = metrics["epoch"] if improved else progress.kept_epoch
         self._take_snapshot()
         if improved:
@@ -169,7 +173,7 @@ class Loop:
         history, monitor = self._progress.history, self._monitor
         self._stepper.epochs = self._progress.order
         if len(history) < self._plan.epochs:
-            best = best_epoch(history, monitor)
+            best = self._plan.best_epoch(history)
             self._display.say(f"Stopped early: {monitor} has not improved since epoch {best}.")
         self._deliver_model()
         kept = self._progress.kept_epoch if self._plan.keep_best and self._best else len(history)

@@ -1,11 +1,9 @@
-"""How far a run has come, and which of its epochs was the best."""
+"""How far a run has come."""
 
-import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from onward.errors import OnwardError
-from onward.training.score import Score
+from onward.training.score import Evaluation, Score
 
 # One line of metrics.jsonl.
 Metrics = dict[str, Any]
@@ -29,13 +27,14 @@ class Progress:
         """The number that seeds the shuffling of the current epoch."""
         return self.earlier_epochs + len(self.history)
 
-    def end_epoch(self, val: Score | None) -> Metrics:
+    def end_epoch(self, val: Evaluation | None) -> Metrics:
         metrics = {
             "epoch": len(self.history) + 1,
             "train_loss": self.score.loss,
             "train_accuracy": self.score.accuracy,
             "val_loss": val.loss if val else None,
             "val_accuracy": val.accuracy if val else None,
+            **{f"val_{name}": value for name, value in (val.metrics if val else {}).items()},
             "seconds": round(self.seconds, 3),
         }
         self.history, self.position, self.score, self.seconds = [*self.history, metrics], 0, Score(), 0
@@ -52,12 +51,3 @@ class Progress:
         values: dict[str, Any] = stored | {"position": stored["place"], "score": Score(**stored["score"])}
         del values["place"]
         return cls(**values)
-
-
-def best_epoch(history: list[Metrics], monitor: str) -> int:
-    """The first epoch with the lowest loss or the highest accuracy."""
-    if history[-1][monitor] is None:
-        raise OnwardError(f"There is no {monitor}, since the targets are not class labels. Monitor a loss.")
-    sign = 1 if monitor.endswith("loss") else -1
-    values = [(sign * m[monitor], m["epoch"]) for m in history if m[monitor] is not None]
-    return int(min((pair for pair in values if not math.isnan(pair[0])), default=values[0])[1])

@@ -1,6 +1,7 @@
 """Loss and accuracy, as sums that add up over batches."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,3 +30,19 @@ class Score:
 
 
 FIELDS = len(fields(Score))
+
+
+@dataclass(frozen=True)
+class Evaluation(Score):
+    """The score of a whole data set. Each of its metrics is an attribute too."""
+
+    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.metrics.get("accuracy", super().accuracy)
+
+    def __getattr__(self, name: str) -> float:
+        if name not in vars(self).get("metrics", ()):
+            raise AttributeError(f"The score has no {name!r}. Ask for a metric with `metrics=`.")
+        return self.metrics[name]

@@ -20,9 +20,10 @@ from onward.training.exchange.dist_option import DEFAULT_SPARS, FP32, find_dist_
 from onward.training.exchange.ranks import RankExchange, RankOptions
 from onward.training.exchange.single import Exchange
 from onward.training.fit import fit
+from onward.training.metrics import MetricsLike, find_metrics
 from onward.training.plan import Plan
 from onward.training.progress import Metrics
-from onward.training.score import Score
+from onward.training.score import Evaluation
 from onward.training.step.batch import HostBatch
 from onward.training.step.lazy_result import loss_of
 from onward.training.step.portable import export_step
@@ -133,6 +134,7 @@ class Trainer:
         monitor: str | None = None,
         tensorboard: bool = False,
         verbose: bool = True,
+        metrics: MetricsLike = None,
     ) -> list[Metrics]:
         """Trains on a Dataset, Samples, `(x, y)` or an iterable of batches. Returns each epoch's metrics.
 
@@ -140,13 +142,24 @@ class Trainer:
         model, the metrics, a report, and a checkpoint after each epoch and every `checkpoint_every` seconds.
         """
         plan = Plan(
-            epochs, batch_size, shuffle, resume, checkpoint_every, patience, keep_best, monitor, tensorboard
+            epochs,
+            batch_size,
+            shuffle,
+            resume,
+            checkpoint_every,
+            patience,
+            keep_best,
+            monitor,
+            tensorboard,
+            find_metrics(metrics),
         )
         return fit(self._stepper, data, val, plan, out, verbose=verbose)
 
-    def evaluate(self, data: Any, batch_size: int | None = None) -> Score:
-        """The `loss` and `accuracy` in inference mode. Of a Dataset it takes the held-out rows, if any."""
-        return evaluate(self._stepper, data, batch_size)
+    def evaluate(
+        self, data: Any, batch_size: int | None = None, *, metrics: MetricsLike = None
+    ) -> Evaluation:
+        """The `loss`, `accuracy` and `metrics` in inference mode. Of a Dataset it takes the held-out rows."""
+        return evaluate(self._stepper, data, batch_size, find_metrics(metrics))
 
     @exclusively
     @explaining_out_of_memory()

@@ -12,6 +12,7 @@ from onward.ir import Array
 from onward.training.baseline import commonest_share, constant_loss
 from onward.training.evaluation import inference_batch_size, score_feed
 from onward.training.feeds import Feed, RowFeed
+from onward.training.metrics.meter import Meter
 from onward.training.progress import Metrics, Progress
 from onward.training.score import Score
 from onward.training.step.stepper import Stepper
@@ -27,8 +28,11 @@ _LOSS_MARGIN = 0.02
 class Verdict:
     """Scores a fixed sample of rows before and after training. The user's own batches are not reread."""
 
-    def __init__(self, stepper: Stepper, train: Feed, val: Feed | None, *, pretrained: bool) -> None:
-        self._stepper, self._val = stepper, val
+    def __init__(
+        self, stepper: Stepper, train: Feed, val: Feed | None, meter: Meter | None, *, pretrained: bool
+    ) -> None:
+        """With `meter`, the evaluation's program is reused, and a metric that cannot work fails at once."""
+        self._stepper, self._val, self._meter = stepper, val, meter
         self._recent: deque[Array] = deque(maxlen=_RECENT_BATCHES)
         self._watched: RowFeed | None = None
         self._start: Score | None = None
@@ -43,7 +47,7 @@ class Verdict:
             count = math.ceil(_WATCHED_ROWS / (step := size * stepper.world.world_size)) * step
             drawn = np.sort(np.random.default_rng(0).permutation(len(rows))[:count])
             self._watched = RowFeed(rows.subset(drawn), size, stepper.world)
-            self._start = score_feed(stepper, self._watched)
+            self._start = score_feed(stepper, self._watched, meter=meter)
 
     def observe(self, target: Array | None, score: Score) -> None:
         """Called after each update, with the target of one of its batches."""
@@ -56,7 +60,7 @@ class Verdict:
         """A message if the run has failed. The model must hold the weights of `epoch`."""
         if self._start is None:
             return None
-        end = score_feed(self._stepper, self._watched) if self._watched else None
+        end = score_feed(self._stepper, self._watched, meter=self._meter) if self._watched else None
         now = (end.loss, end.accuracy) if end else (epoch["train_loss"], epoch["train_accuracy"])
         final = (epoch["val_loss"], epoch["val_accuracy"]) if self._val else now
         targets = self._targets()

@@ -25,12 +25,14 @@ from onward.tasks import find_task, infer_task
 from onward.tasks.answers import Predictor, Table, write_csv
 from onward.tasks.regress import Regress, predict_numbers
 from onward.tasks.task import DataSource, Task
+from onward.training import evaluation
 from onward.training.display import plain_console
 from onward.training.evaluation import inference_batch_size
+from onward.training.metrics import ACCURACY
 from onward.training.preparation.card import Card
 from onward.training.preparation.needs import output_width
 from onward.training.preparation.splits import split_as_in_training
-from onward.training.trainer import Trainer
+from onward.training.trainer import Trainer, stepper_of
 
 _ROWS_SHOWN, _COLUMNS_SHOWN = 20, 8
 
@@ -57,16 +59,16 @@ def evaluate(options: EvalOptions) -> None:
         target=device.target,
         threads=device.threads,
     )
-    score = trainer.evaluate(rows, options.batch_size)
-    metrics = objective.task.metrics(score, data.info, objective.loss)
+    metrics = objective.metrics(options.metrics, data.info)
+    score = evaluation.evaluate(stepper_of(trainer), rows, options.batch_size, metrics, data.info)
+    figures = {"loss": score.loss, "accuracy": score.accuracy, **score.metrics}
     skipped = len(data.train) if data.val and not whole.val else 0
     if options.as_json:
-        loss = score.loss if math.isfinite(score.loss) else None
-        result = {"rows": len(rows), "loss": loss, "accuracy": None}
-        result |= {metric.name: metric.value for metric in metrics}
+        result = {"rows": len(rows)} | {k: v if math.isfinite(v or 0) else None for k, v in figures.items()}
         line = json.dumps(result | {"training_rows_left_out": skipped} if skipped else result)
     else:
-        line = ", ".join([f"loss {score.loss:.4f}", *(metric.text for metric in metrics)])
+        shown = {m.name: m.format(v) for m in (ACCURACY, *metrics) if (v := figures.get(m.name)) is not None}
+        line = ", ".join([f"loss {score.loss:.4f}", *(f"{name} {text}" for name, text in shown.items())])
         line += f" on {len(rows):,}{' held-out' if data.val else ''} rows"
         line += f", without the {skipped:,} that the model was trained on" if skipped else ""
     plain_console(quiet=current_world().global_rank > 0).print(line)

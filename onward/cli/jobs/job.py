@@ -23,6 +23,7 @@ from onward.frontend.optim import Optimizer
 from onward.runtime import current_world
 from onward.tasks.task import DataSource, Task
 from onward.training.checkpoint.run_folder import RunFolder
+from onward.training.metrics import Metric
 from onward.training.preparation.card import Card
 from onward.training.preparation.image_config import Convention
 from onward.training.preparation.inputs import has_open_size
@@ -47,6 +48,7 @@ class Job:
     folder: Path
     notes: dict[str, Any]  # stored in each checkpoint, so that a resumed run makes the same choices
     pretrained: bool | None  # None leaves the test to `fit`
+    metrics: tuple[Metric, ...]
 
 
 def set_up(options: TrainOptions, *, automatic: bool) -> Job:
@@ -93,7 +95,8 @@ def set_up(options: TrainOptions, *, automatic: bool) -> Job:
     notes |= {"mean": card.mean, "std": card.std}
     epochs = options.epochs or recipes[0].epochs
     pretrained = source.is_pretrained if automatic and not step.tuning.weights else None
-    return Job(name, trainer, ready, card, size, epochs, lines, folder, notes, pretrained)
+    metrics = objective.metrics(options.metrics, data.info)
+    return Job(name, trainer, ready, card, size, epochs, lines, folder, notes, pretrained, metrics)
 
 
 def _run_folder(name: str, run: RunOptions) -> Path:

@@ -16,6 +16,7 @@ from onward.frontend.losses import IGNORED, LOSSES, Loss, find_loss
 from onward.tasks import TASKS, find_task, guess_task
 from onward.tasks.classify import CROSS_ENTROPY
 from onward.tasks.task import Clues, DataSource, Task
+from onward.training.metrics import Metric, find_metrics
 from onward.training.preparation.card import Card, loss_name
 
 
@@ -43,6 +44,11 @@ class Objective:
         except (TypeError, ValueError) as error:
             message = f"The model's stored loss options are corrupt ({error}). Give --loss."
             raise OnwardError(message) from None
+
+    def metrics(self, names: list[str] | None, info: DataInfo) -> tuple[Metric, ...]:
+        """The task's own, and those that the user names."""
+        given = [find_function(name) if is_python(name) else name for name in names or ()]
+        return find_metrics(given, self.task.metrics(info, self.loss))
 
     def stored_in(self, card: Card) -> Card:
         if self.loss in self.task.losses:

@@ -41,6 +41,7 @@ def train(options: TrainOptions) -> None:
         keep_best=run.keep_best,
         monitor=run.monitor,
         tensorboard=run.tensorboard,
+        metrics=job.metrics,
     )
     console = plain_console(quiet=run.quiet or world.global_rank > 0)
     summary.show(console, [*job.summary, *summary.of_recipe(optimizer), ("out", str(folder))])

@@ -3,7 +3,7 @@
 # ruff: noqa: SLF001 (this file calls the hooks of its own class)
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from onward.errors import DataError, OnwardError, ShapeError
 from onward.frontend.jit.outputs import tensors_in
@@ -16,6 +16,18 @@ from onward.ir.types import FLOAT32
 Tally = tuple[Value, Value]
 # The true class of each row, negative where it is ignored, and the class that the model chose.
 Decisions = tuple[Value, Value]
+
+
+class Predictions(NamedTuple):
+    """What metrics read. A row is a sample, a pixel or a token, and `scores` is [rows, columns].
+
+    For the kind "classes" the scores are logits, and `target` is [rows], negative where it is ignored. For
+    "labels", which are each a yes or a no, they are logits too, and `target` is like them, as for "values".
+    """
+
+    kind: str
+    scores: Value
+    target: Value
 
 
 class Criterion:
@@ -37,6 +49,9 @@ class Criterion:
         """The true and the chosen classes, for a loss under which each row has one class."""
         return None
 
+    def _predictions(self, output: Any, target: Value) -> list[Predictions]:
+        return []
+
 
 def correct_under(loss: Criterion, output: Any, target: Tensor) -> Tally | None:
     return loss._correct(output, target.value)
@@ -44,6 +59,10 @@ def correct_under(loss: Criterion, output: Any, target: Tensor) -> Tally | None:
 
 def decisions_under(loss: Criterion, output: Any, target: Tensor) -> Decisions | None:
     return loss._decisions(output, target.value)
+
+
+def predictions_under(loss: Criterion, output: Any, target: Tensor) -> list[Predictions]:
+    return loss._predictions(output, target.value)
 
 
 def tally(terms: Value) -> Tally:

@@ -9,12 +9,15 @@ from onward.errors import DataError, OnwardError, ShapeError
 from onward.frontend.losses.base import (
     Criterion,
     Decisions,
+    Predictions,
     Tally,
     float_outputs,
+    float_tensors,
     like_output,
     tally,
     widened,
 )
+from onward.frontend.losses.class_axis import label_axis
 from onward.frontend.losses.logits import last_activation
 from onward.frontend.tensor import as_value
 from onward.frontend.tensor.base import broadcast_shape
@@ -53,6 +56,14 @@ class BCELoss(Criterion):
         if scores.shape[1:2] not in ((), (1,)):  # several labels may hold at once
             return None
         return _targets(target, scores) > 0.5, scores > (0 if are_logits else 0.5)
+
+    def _predictions(self, output: Any, target: Value) -> list[Predictions]:
+        y = float_tensors(output)[0]
+        (scores, are_logits), axis = self._scores(y.value), label_axis(y)
+        logits = scores if are_logits else _floored_log(scores) - _floored_log(1 - scores)
+        columns = 1 if axis is None else y.shape[axis]
+        rows = (x if axis is None else x.moveaxis(axis, -1) for x in (logits, _targets(target, scores)))
+        return [Predictions("labels", *(x.reshape((x.size // columns, columns)) for x in rows))]
 
     def _scores(self, y: Value) -> tuple[Value, bool]:
         """The scores, and whether they are logits."""

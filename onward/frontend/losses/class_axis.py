@@ -40,6 +40,19 @@ def likeliest_axis(scores: Tensor, axes: Sequence[int], classes: int | None = No
     return next((found[0] for found in fitting if len(found) == 1), axes[0])
 
 
+def label_axis(scores: Tensor) -> int | None:
+    """The axis of several labels that may hold at once. None if a sample, pixel or token has just one."""
+    y, axes = scores.value, possible_axes(scores.value)
+    if not axes or 1 in (y.shape[1], y.shape[-1]):
+        return None
+    data = reached_by_inputs([y])
+    inputs = (feed.shape for feed in current_trace().feeds.values() if feed in data)
+    has_positions = any(y.shape in (shape, shape[:1] + shape[2:], shape[:-1]) for shape in inputs)
+    if has_positions and not any(_holds_features(y, axis, data) for axis in axes):
+        return None
+    return likeliest_axis(scores, axes)
+
+
 def _others_fit_an_input(y: Value, axis: int, data: Container[Value]) -> bool:
     """Whether an input has the output's positions, with or without an axis of features in this place."""
     positions = y.shape[:axis] + y.shape[axis + 1 :]

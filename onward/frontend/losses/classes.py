@@ -11,6 +11,7 @@ from onward.errors import OnwardError, ShapeError
 from onward.frontend.losses.base import (
     Criterion,
     Decisions,
+    Predictions,
     Tally,
     float_tensors,
     tally,
@@ -90,16 +91,21 @@ class CrossEntropyLoss(Criterion):
         chosen = op.ArgMax(logits, axis=1)
         if rows.is_float:
             return tally(chosen.equal(op.ArgMax(rows, axis=1)))
-        kept = self._kept(rows)
+        kept = self._kept(rows) & (rows < logits.shape[1])  # a user's own loss may ignore a label like 255
         return (chosen.equal(rows) & kept).astype(FLOAT32).sum(), kept.astype(FLOAT32).sum()
 
     def _decisions(self, output: Any, target: Value) -> Decisions:
-        wanted, chosen = [], []
+        found = self._predictions(output, target)
+        wanted, chosen = [p.target for p in found], [op.ArgMax(p.scores, axis=1, keepdims=0) for p in found]
+        return op.Concat(*wanted, axis=0), op.Concat(*chosen, axis=0)
+
+    def _predictions(self, output: Any, target: Value) -> list[Predictions]:
+        found = []
         for logits, rows, applies in self._by_row(output, target):
             labels = op.ArgMax(rows, axis=1) if rows.is_float else op.Where(self._kept(rows), rows, -1)
-            wanted.append(labels if applies is None else op.Where(applies, labels, -1))
-            chosen.append(op.ArgMax(logits, axis=1))
-        return op.Concat(*wanted, axis=0), op.Concat(*chosen, axis=0)
+            kept = labels < logits.shape[1] if applies is None else applies
+            found.append(Predictions("classes", logits, op.Where(kept, labels, -1).reshape(logits.shape[:1])))
+        return found
 
     def _measured(self, measure: Callable[[Value, Value], Tally], output: Any, target: Value) -> Tally:
         first, *others = self._by_row(output, target)

@@ -4,7 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward.errors import OnwardError
-from onward.frontend.losses.base import Criterion, Tally, float_outputs, like_output, tally, widened
+from onward.frontend.losses.base import (
+    Criterion,
+    Predictions,
+    Tally,
+    float_outputs,
+    like_output,
+    tally,
+    widened,
+)
 from onward.ir import Value, op
 
 
@@ -12,6 +20,11 @@ class _RegressionLoss(Criterion):
     def _tally(self, output: Any, target: Value) -> Tally:
         y = widened(float_outputs(output)[0])
         return tally(self._penalty(y - like_output(target, y)))
+
+    def _predictions(self, output: Any, target: Value) -> list[Predictions]:
+        y = widened(float_outputs(output)[0])
+        shape = y.shape if y.ndim == 2 else (y.size, 1)
+        return [Predictions("values", y.reshape(shape), like_output(target, y).reshape(shape))]
 
     def _penalty(self, error: Value) -> Value:
         raise NotImplementedError

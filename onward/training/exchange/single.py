@@ -22,6 +22,7 @@ class Work(NamedTuple):
     function: Callable[[StepTracer, Trace, HostBatch], Any]
     updates: bool = False  # whether it ends with the update
     summed: frozenset[Parameter] = frozenset()  # those whose earlier gradients it applies
+    is_packed: bool = True  # whether its result is one vector, or else any structure of tensors
 
     def traceable(self, tracer: StepTracer, batch: HostBatch) -> Callable[[Trace], Any]:
         return lambda trace: self.function(tracer, trace, batch)
@@ -59,7 +60,8 @@ class Exchange:
         if self.eager:
             return Outcome(*self.jit.run_eagerly(function, arrays, mode), rows)
         step = self.jit.cached((work.key, batch.key), partial(self.compile_checked, function, batch, mode))
-        return Outcome(step.start(step.checked(arrays)), step.written, rows, step)
+        result = step.start(step.checked(arrays)) if work.is_packed else step(arrays)
+        return Outcome(result, step.written, rows, step)
 
     def compile_checked(self, function: Traceable, batch: HostBatch, mode: Mode) -> Compiled:
         """Where the backend has to prove itself, it does so on this batch."""

@@ -23,11 +23,6 @@ if TYPE_CHECKING:
 
 _CELLS, _EPOCH = "report/confusion", "report/epoch"
 _MOST_EPOCHS_LISTED = 25
-_TITLES = {
-    f"{split}_{metric}": f"{SPLITS[split]} {metric}"
-    for metric in ("accuracy", "loss")
-    for split in ("val", "train")
-}
 
 
 class Report:
@@ -47,17 +42,23 @@ class Report:
     def write(self, progress: Progress, failure: str | None = None) -> None:
         if not progress.history:
             return
-        history, stored, names = progress.history, self.stored, self._subject.class_names
+        history, stored = progress.history, self.stored
         kept, listed = progress.kept_epoch if self._plan.keep_best else None, history[-_MOST_EPOCHS_LISTED:]
+        titles = _titles(history[-1])
+        names = dict.fromkeys(["loss", *(key.partition("_")[2] for key in titles)])
         page = _template().render(
             subject=self._subject,
             history=history,
             status=self._status(history),
             kept=kept,
-            matrix=Matrix(stored[_CELLS], names, stored[_EPOCH].item()) if stored else None,
+            matrix=Matrix(stored[_CELLS], self._subject.class_names, stored[_EPOCH].item())
+            if stored
+            else None,
             failure=failure,
-            curves=[curve(history, "loss"), curve(history, "accuracy")],
-            columns=[key for key in reversed(_TITLES) if history[-1][key] is not None],
+            curves=[curve(history, name, percent=self._is_percent(f"val_{name}")) for name in names],
+            titles=titles,
+            columns=list(reversed(titles)),
+            figure=self._figure,
             listed=[history[kept - 1], *listed] if kept and kept < listed[0]["epoch"] else listed,
         )
         self._folder.write_report(page.encode(errors="replace"))
@@ -69,6 +70,16 @@ class Report:
         if self._events:
             with suppress(OSError):  # fails only after a failed write, which was reported
                 self._events.close()
+
+    def _is_percent(self, key: str) -> bool:
+        return bool((metric := self._plan.metric(key)) and metric.percent)
+
+    def _figure(self, epoch: Metrics, key: str) -> str:
+        if (value := epoch.get(key)) is None:
+            return "\N{EN DASH}"
+        if metric := self._plan.metric(key):
+            return metric.format(value)
+        return f"{value:.4f}" if 1e-3 <= abs(value) < 1e3 else f"{value:.2e}" if value else "0"
 
     def _status(self, history: list[Metrics]) -> str:
         done, epochs = len(history), self._plan.epochs
@@ -93,9 +104,8 @@ def _template() -> "Template":
         keep_trailing_newline=True,
         auto_reload=False,
     )
-    environment.globals |= {"splits": SPLITS, "titles": _TITLES}
+    environment.globals |= {"splits": SPLITS}
     environment.filters |= {
-        "figure": _figure,
         "duration": _duration,
         "thousands": "{:,.0f}".format,
         "share_of": lambda part, whole: f"{part / whole:.1%}" if whole else "\N{EN DASH}",
@@ -103,12 +113,15 @@ def _template() -> "Template":
     return environment.get_template("page.html")
 
 
-def _figure(value: float | None, metric: str) -> str:
-    if value is None:
-        return "\N{EN DASH}"
-    if metric.endswith("accuracy"):
-        return f"{value:.2%}"
-    return f"{value:.4f}" if 1e-3 <= abs(value) < 1e3 else f"{value:.2e}" if value else "0"
+def _titles(epoch: Metrics) -> dict[str, str]:
+    """Of the figures that an epoch has, by key. The metrics come first and the loss last."""
+    names = dict.fromkeys(key.partition("_")[2] for key in epoch if key.partition("_")[0] in SPLITS)
+    titles = {
+        f"{split}_{name}": f"{SPLITS[split]} {name}"
+        for name in sorted(names, key=lambda name: name == "loss")
+        for split in ("val", "train")
+    }
+    return {key: title for key, title in titles.items() if epoch.get(key) is not None}
 
 
 def _duration(seconds: float) -> str:

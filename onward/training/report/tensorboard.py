@@ -7,13 +7,6 @@ from onward.errors import OnwardError
 from onward.training.progress import Metrics
 
 _EVENTS = "events.out.tfevents.{}.onward"
-_TAGS = {
-    "train_loss": "loss/train",
-    "val_loss": "loss/val",
-    "train_accuracy": "accuracy/train",
-    "val_accuracy": "accuracy/val",
-    "seconds": "seconds",
-}
 
 
 class EventLog:
@@ -43,8 +36,10 @@ class EventLog:
         clock = time.time() - sum(metrics["seconds"] for metrics in fresh)
         for metrics in fresh:
             clock += metrics["seconds"]
-            values = [
-                {"tag": t, "simple_value": metrics[k]} for k, t in _TAGS.items() if metrics[k] is not None
+            values = [  # val_loss becomes loss/val
+                {"tag": "/".join(reversed(key.split("_", 1))), "simple_value": value}
+                for key, value in metrics.items()
+                if key != "epoch" and value is not None
             ]
             event = self._event(wall_time=clock, step=metrics["epoch"], summary={"value": values})
             self._writer.write(event.SerializeToString())

@@ -1,6 +1,7 @@
 """Takes training steps: the one path behind `Trainer.step`, `fit` and the commands."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
 from onward.frontend.jit import Jit
@@ -54,6 +55,12 @@ class Stepper:
         """Loss and accuracy of one batch in inference mode, on this rank."""
         work = _work(StepTracer.forward, accuracy=True)
         return read(self.exchange.run_locally(work, HostBatch.of(self.model, x, y), INFERENCE).result)
+
+    @exclusively
+    def observe(self, batch: HostBatch, observer: Callable[..., Any]) -> Any:
+        """Like `score`, but gives the packed score together with what `observer` takes for metrics."""
+        work = Work(observer, partial(StepTracer.observed, observer=observer), is_packed=False)
+        return self.exchange.run_locally(work, batch, INFERENCE).result
 
     @exclusively
     def flush(self) -> None:

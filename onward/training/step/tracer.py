@@ -1,8 +1,9 @@
 """Traces the parts of a training step: forward pass and loss, backward pass, update."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from onward.errors import OnwardError
 from onward.frontend.imported.model import ImportedModel, why_no_gradient
 from onward.frontend.inputs import call_traced, types_of
 from onward.frontend.jit.compiled import prepared, transformed
+from onward.frontend.jit.outputs import map_tensors, tensors_in
 from onward.frontend.losses import Loss, count_correct, decisions, sum_and_count
 from onward.frontend.optim import Optimizer
 from onward.frontend.optim.optimizer import trace_update
@@ -93,9 +95,25 @@ class StepTracer:
             trace.write(total, full(total.variable.type, 0))
 
     def forward(self, trace: Trace, batch: HostBatch, *, accuracy: bool) -> Sums:
+        score = self._score(trace, *self._call(trace, batch), accuracy=accuracy)
+        return prepared(trace, score, self.choice.backend, self.precision)
+
+    def observed(self, trace: Trace, batch: HostBatch, *, observer: Callable[[Loss, Any, Any], Any]) -> Any:
+        """The packed score, and the tensors that `observer` takes from the output and the target."""
+        output, target = self._call(trace, batch)
+        score = Tensor(packed(self._score(trace, output, target, accuracy=True)))
+        result = score, observer(self.loss, output, target)
+        values = {name: tensor.value for name, tensor in tensors_in(result).items()}
+        values = prepared(trace, values, self.choice.backend, self.precision)
+        return map_tensors(lambda name, _: Tensor(values[name]), result)
+
+    def _call(self, trace: Trace, batch: HostBatch) -> tuple[Any, Any]:
+        """The model's output, and the target."""
         trace.random_state = self.state.seed, self.state.updates, self.state.first_row
         output = call_traced(self.state.model, types_of(batch.inputs), trace)
-        target = None if batch.target is None else Tensor(trace.feed("target", type_of(batch.target)))
+        return output, None if batch.target is None else Tensor(trace.feed("target", type_of(batch.target)))
+
+    def _score(self, trace: Trace, output: Any, target: Any, *, accuracy: bool) -> Sums:
         with scope("loss"):
             score = dict(zip(("total", "count"), sum_and_count(self.loss(output, target)), strict=True))
             if accuracy and (counts := count_correct(output, target, self.loss)):
@@ -106,7 +124,7 @@ class StepTracer:
                     and (made := decisions(output, target, self.loss))
                 ):
                     score["wanted"], score["chosen"] = (classes.astype(FLOAT32) for classes in made)
-        return prepared(trace, score, self.choice.backend, self.precision)
+        return score
 
     def loss_and_gradients(self, trace: Trace, batch: HostBatch) -> dict[str, Tensor]:
         """By name, and without changing any state. In inference mode there is only the loss."""
