@@ -5,12 +5,13 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from onward import models
+from onward.backends import BackendChoice
 from onward.data import DataInfo, Dataset, Samples, read_texts
 from onward.data.dataset import describe_text
 from onward.data.load import form_of, read, warn_unused
@@ -20,6 +21,7 @@ from onward.data.text import decode_text, split_lines
 from onward.data.tokenizer import TokenRows
 from onward.errors import DataError
 from onward.frontend.imported.files.saving import writing
+from onward.frontend.imported.model import ImportedModel
 from onward.frontend.losses import Loss
 from onward.frontend.nn.module import Module
 from onward.frontend.optim import FineTune
@@ -27,6 +29,7 @@ from onward.models.catalog import TABLE_DEFAULTS, TrainingDefaults
 from onward.tasks.answers import WRITERS, Origins, Predictor, Table
 from onward.training.metrics import Metric
 from onward.training.preparation.card import Card
+from onward.training.preparation.folder import Files, ModelFolder
 from onward.training.preparation.inputs import prepare_samples
 
 _FINE_TUNING_BATCH_SIZE, _FINE_TUNING_TEXT_EPOCHS = 32, 3
@@ -38,6 +41,7 @@ class DataSource:
 
     name: str
     request: Request
+    folder: ModelFolder = field(default_factory=ModelFolder)  # the model's
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -58,6 +62,17 @@ class Clues:
     def info(self) -> DataInfo | None:
         """May run the general readers, so a task with a file layout of its own looks at `source` instead."""
         return self.known_info or (self.source.dataset.info if self.source else None)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The command `predict`, before any data is read. `model` builds the model when it is called."""
+
+    source: DataSource
+    card: Card
+    model: Callable[[], Module]
+    choice: BackendChoice
+    out: Path | None
 
 
 class Task(ABC):
@@ -100,6 +115,19 @@ class Task(ABC):
         """The description that sizes a new model, so that it gets the outputs that the loss needs."""
         return data.info
 
+    def shape(self, model: ImportedModel, data: Dataset, classes: int | None) -> None:
+        """Changes a file's graph for training, before it is frozen or adapted. `classes` is the flag."""
+        if classes:
+            model.new_head(classes)
+
+    def options(self, folder: ModelFolder) -> dict[str, Any]:
+        """JSON for the card's `task_options`. It is asked unless the model has stored them."""
+        return {}
+
+    def wrap(self, model: Module, card: Card) -> Module:
+        """What trains, is scored and answers: the model, or a `Wrapper`. Other hooks get the model itself."""
+        return model
+
     def default_loss(self, width: int | None) -> str:
         return next(iter(self.losses))
 
@@ -122,9 +150,17 @@ class Task(ABC):
     def check_model(self, model: Module, data: Dataset, loss: str) -> None:  # noqa: B027
         """Raises or warns before training if the model does not match the data."""
 
+    def files(self, folder: ModelFolder, card: Card) -> Files:
+        """What the run's folder gets beside the model and the usual files of `folder`, or in their place."""
+        return {}
+
     def metrics(self, info: DataInfo, loss: str) -> list[str | Metric]:
         """What is computed on held-out rows beside the loss and the accuracy. `--metric` adds to it."""
         return []
+
+    def predict(self, asked: Prediction) -> bool:
+        """Does the whole command and returns True, if the task's answers are no table of its rows."""
+        return False
 
     @abstractmethod
     def answers(self, predictor: Predictor, samples: Samples) -> Table:

@@ -45,10 +45,12 @@ def fit(
     about: str | None = None,
     notes: Mapping[str, Any] | None = None,
     pretrained: bool | None = None,
+    companions: Mapping[str, bytes] | None = None,
 ) -> list[Metrics]:
     """`about` names the model and the data in the report. `notes` go into each checkpoint.
 
-    `pretrained` is the result of `is_pretrained`, if the caller has it already.
+    `pretrained` is the result of `is_pretrained`, if the caller has it already. `companions` are files
+    that are written beside the model.
     """
     for option in ("resume", "tensorboard"):
         if getattr(plan, option) and out is None:
@@ -77,7 +79,7 @@ def fit(
         require_same(stepper.world, facts | settings | {"having a folder to write to": out is not None})
     run = None
     if out is not None:
-        folder = RunFolder(out)
+        folder = RunFolder(out, companions)
         subject = describe_run(folder.path.resolve().name, about, stepper, given, (train, held_out), plan)
         report = Report(folder, subject, plan)
         run = Run(stepper, folder, train, _settings(stepper, plan), metadata, report, notes or {})

@@ -13,7 +13,6 @@ from onward.frontend.grad import grad
 from onward.frontend.imported.files.saving import writing
 from onward.frontend.imported.model import ImportedModel
 from onward.frontend.weights import save_weights
-from onward.tasks.task import DataSource
 from onward.training.display import plain_console
 from onward.training.preparation.card import Card
 
@@ -25,7 +24,7 @@ def export_model(source: ModelSource, data_name: str | None, out: Path | None) -
     _refuse_overwrite(source.path, out)
     task, data = None, None
     if data_name is not None:
-        task, data = Preferences().read(DataSource(data_name, source.request()))
+        task, data = Preferences().read(source.data(data_name, source.request()))
     model = source.build(data.info if data else None)
     weights_alone = out.suffix.lower() == ".safetensors"
     _warn_unused(source, has_data=data is not None, weights_alone=weights_alone)

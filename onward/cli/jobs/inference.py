@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from onward.runtime import count_threads, current_world
 from onward.tasks import find_task, infer_task
 from onward.tasks.answers import Predictor, Table, write_csv
 from onward.tasks.regress import Regress, predict_numbers
-from onward.tasks.task import DataSource, Task
+from onward.tasks.task import Prediction, Task
 from onward.training import evaluation
 from onward.training.display import plain_console
 from onward.training.evaluation import inference_batch_size
@@ -42,15 +43,16 @@ def evaluate(options: EvalOptions) -> None:
     stored, preferences = source.card.info, Preferences.of(source.card, options.task, options.loss)
     # --limit counts the rows that are scored, but the split of training is found only with all its rows.
     limit = reading.limit and reading.limit + (stored.split.rows if stored and stored.split else 0)
-    files = DataSource(options.data, preferences.request(replace(source.request(), limit=limit), stored))
+    files = source.data(options.data, preferences.request(replace(source.request(), limit=limit), stored))
     task, whole = preferences.read(files)
     data = split_as_in_training(whole, stored)
     model = source.build(task.model_info(data, preferences.loss))
     objective = preferences.decide(files, stored or data.info, output_width(model))
-    rows = objective.task.prepare(data.val or data.train, model, source.card_for(data.info), options.data)
+    card = source.card_for(data.info, objective.task)
+    rows = objective.task.prepare(data.val or data.train, model, card, options.data)
     rows = rows.head(reading.limit or len(rows))
     trainer = Trainer(
-        model,
+        objective.task.wrap(model, card),
         objective.make_loss(),
         SGD(),
         precision=options.precision,
@@ -79,7 +81,12 @@ def predict(options: PredictOptions) -> None:
     if out and out.exists() and Path(options.data).exists() and out.samefile(options.data):
         raise OnwardError(f"{out} is the data itself. Choose another name for the answers.")
     task = _known_task(source.card, options)
-    files = DataSource(options.data, replace(source.request(), labelled=False))
+    files = source.data(options.data, replace(source.request(), labelled=False))
+    choice = BackendChoice(device.target, find_device(device.name), count_threads(device.threads))
+    if task and not options.raw:
+        stored = source.card_for(source.card.info, task)
+        if task.predict(Prediction(files, stored, partial(source.build, stored.info), choice, out)):
+            return
     # The tasks that `infer_task` can find all read their rows and write their answers alike.
     known = (task if task and not options.raw else Regress()).suffixes
     if out and out.suffix.lower() not in (*known, ".npy"):
@@ -92,10 +99,10 @@ def predict(options: PredictOptions) -> None:
     model = source.build(info)
     card = source.card if source.path else Card(info if info.classes else None)
     task = task or infer_task(card, output_width(model), names_classes=bool(getattr(model, "classes", None)))
-    rows = task.prepare(rows, model, source.card_for(info), options.data)
-    choice = BackendChoice(device.target, find_device(device.name), count_threads(device.threads))
+    prepared = source.card_for(info, task)
+    rows = task.prepare(rows, model, prepared, options.data)
     batch_size = options.batch_size or inference_batch_size(rows)
-    predictor = Predictor(model, None if options.raw else card.info, choice, batch_size)
+    predictor = Predictor(task.wrap(model, prepared), None if options.raw else card.info, choice, batch_size)
     if out and out.suffix.lower() == ".npy":
         with writing(out) as file:
             np.save(file, np.concatenate(list(predict_numbers(predictor, rows))))
@@ -115,6 +122,7 @@ def _open_trained(options: InferenceOptions) -> ModelSource:
         raise OnwardError(
             f"{source.builtin} has no trained weights. Give a run's folder, its model.onnx, or --weights."
         )
+    source.use_files_beside(options.data, fine_tunes=False)
     return source
 
 

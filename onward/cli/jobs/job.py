@@ -25,6 +25,7 @@ from onward.tasks.task import DataSource, Task
 from onward.training.checkpoint.run_folder import RunFolder
 from onward.training.metrics import Metric
 from onward.training.preparation.card import Card
+from onward.training.preparation.folder import Files
 from onward.training.preparation.image_config import Convention
 from onward.training.preparation.inputs import has_open_size
 from onward.training.preparation.needs import output_width
@@ -49,6 +50,7 @@ class Job:
     notes: dict[str, Any]  # stored in each checkpoint, so that a resumed run makes the same choices
     pretrained: bool | None  # None leaves the test to `fit`
     metrics: tuple[Metric, ...]
+    companions: Files  # written beside the model
 
 
 def set_up(options: TrainOptions, *, automatic: bool) -> Job:
@@ -62,14 +64,15 @@ def set_up(options: TrainOptions, *, automatic: bool) -> Job:
 
     source.use_files_beside(step.data, fine_tunes=notes["recipe"])
     request = replace(source.request(), augment=options.splits.augment, old_guesses=notes["old_guesses"])
-    files = DataSource(step.data, preferences.request(request))
+    files = source.data(step.data, preferences.request(request))
     task, data = _read_splits(files, preferences, options.splits)
 
-    model = source.build(task.model_info(data, preferences.loss))
+    model = source.build_for(task, data, preferences.loss)
     objective = preferences.decide(files, data.info, output_width(model))
-    task, card = objective.task, objective.stored_in(source.card_for(data.info))
+    task, card = objective.task, objective.stored_in(source.card_for(data.info, objective.task))
     recipes = task.recipes(source.builtin, data.info, fine_tunes=notes["recipe"])
-    trainer = _make_trainer(model, objective.make_loss(), make_optimizer(step.optimizer, recipes), options)
+    optimizer = make_optimizer(step.optimizer, recipes)
+    trainer = _make_trainer(task.wrap(model, card), objective.make_loss(), optimizer, options)
     found = list(summary.of_reading(data, files.request, request.tokenizer != step.reading.tokenizer))
     if notes["recipe"]:
         for statistic in moving_statistics(model):
@@ -96,7 +99,8 @@ def set_up(options: TrainOptions, *, automatic: bool) -> Job:
     epochs = options.epochs or recipes[0].epochs
     pretrained = source.is_pretrained if automatic and not step.tuning.weights else None
     metrics = objective.metrics(options.metrics, data.info)
-    return Job(name, trainer, ready, card, size, epochs, lines, folder, notes, pretrained, metrics)
+    companions = source.companions(task, card)
+    return Job(name, trainer, ready, card, size, epochs, lines, folder, notes, pretrained, metrics, companions)
 
 
 def _run_folder(name: str, run: RunOptions) -> Path:
@@ -140,7 +144,8 @@ def _read_splits(files: DataSource, preferences: Preferences, splits: SplitOptio
     # For a .npy file, --label names the file of the training labels. The held-out ones are found by name.
     label = () if splits.val.lower().endswith(".npy") else files.request.label
     request = replace(files.request, like=data.info, label=label, augment=None)
-    _, other = preferences.read(DataSource(splits.val, preferences.request(request, data.info)))
+    request = preferences.request(request, data.info)
+    _, other = preferences.read(replace(files, name=splits.val, request=request))
     return task, replace(data, val=other.val or other.train)
 
 

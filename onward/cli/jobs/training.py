@@ -60,6 +60,7 @@ def train(options: TrainOptions) -> None:
             about=job.name,
             notes=job.notes,
             pretrained=job.pretrained,
+            companions=job.companions,
         )
     console.print(f"The curves are in {folder / REPORT_FILE}.")
     if (folder / WEIGHTS_FILE).exists() and not (folder / MODEL_FILE).exists():

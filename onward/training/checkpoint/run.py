@@ -125,6 +125,7 @@ class Run:
 
     def export(self, example: Any) -> None:
         def write() -> None:
+            self.folder.write_companions()
             try:
                 export(self._stepper.model, self.folder.model, example=example, metadata=self._metadata)
             except NeedsDataError:

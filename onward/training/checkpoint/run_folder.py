@@ -4,7 +4,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from onward.frontend.imported.files.reading import (
     METRICS_FILE as METRICS_FILE,
     MODEL_FILE as MODEL_FILE,
 )
-from onward.frontend.imported.files.saving import replacing
+from onward.frontend.imported.files.saving import replacing, writing
 from onward.runtime import World
 from onward.training.checkpoint.files import Checkpoints
 from onward.training.progress import Metrics
@@ -31,8 +31,8 @@ _BEFORE_NOTES = {"recipe": False, "old_guesses": True, "may_shrink": False}
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(self, path: str | os.PathLike[str], companions: Mapping[str, bytes] | None = None) -> None:
+        self.path, self._companions = Path(path).expanduser(), companions or {}
         self.model = self.path / MODEL_FILE
         self.report = self.path / REPORT_FILE
         self.checkpoints = Checkpoints(self.path / CHECKPOINT_FOLDER)
@@ -65,11 +65,17 @@ class RunFolder:
                     f"{self.path} holds another run. Continue it with --resume (`resume=True`), or choose "
                     "another folder."
                 )
-        elif found := [path.name for path in (self.model, self._metrics, self.report) if path.exists()]:
+        elif found := [path.name for path in self._in_the_way()]:
             raise OnwardError(
                 f"{self.path} holds {' and '.join(found)} but no checkpoint to resume from, and a new run "
                 "would overwrite that. Choose another folder."
             )
+
+    def _in_the_way(self) -> Iterator[Path]:
+        yield from (path for path in (self.model, self._metrics, self.report) if path.exists())
+        for name, content in self._companions.items():
+            if (path := self.path / name).is_file() and path.read_bytes() != content:
+                yield path
 
     def release(self) -> None:
         """A run that failed before it wrote anything leaves no folder behind."""
@@ -85,6 +91,12 @@ class RunFolder:
     def append_metrics(self, metrics: Metrics) -> None:
         with self.writing(), self._metrics.open("ab") as file:
             file.write(_line(metrics))
+
+    def write_companions(self) -> None:
+        """The files that other programs need beside the model, such as its tokenizer."""
+        for name, content in self._companions.items():
+            with writing(self.path / name) as file:
+                file.write(content)
 
     def write_report(self, page: bytes) -> None:
         with self.writing(), replacing(self.report) as file:

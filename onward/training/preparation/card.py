@@ -25,11 +25,12 @@ class Card:
     std: tuple[float, ...] | None = None
     image_size: int | None = None
     task: str | None = None  # absent from older files, where the loss and the data imply it
+    task_options: dict[str, Any] = field(default_factory=dict)  # JSON that only the task reads
 
     def with_other_output(self, classes: int | None) -> "Card":
         """After a cut or a new head, only the facts about the input still hold."""
         info = self.info and replace(without_labels(self.info), classes=classes, multi_label=False)
-        return replace(self, info=info, task=None, loss=None, loss_options={})
+        return replace(self, info=info, task=None, loss=None, loss_options={}, task_options={})
 
     def to_metadata(self) -> dict[str, str]:
         own = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "info"}
@@ -50,8 +51,9 @@ class Card:
                 )
             mean, std = (tuple(map(float, stored[key])) if stored[key] else None for key in ("mean", "std"))
             loss, size, task = stored["loss"], stored["image_size"], stored.get("task")
-            options = dict(stored["loss_options"])
-            return cls(info, loss and str(loss), options, mean, std, size and int(size), task and str(task))
+            options, own = dict(stored["loss_options"]), dict(stored.get("task_options", {}))
+            loss, size, task = loss and str(loss), size and int(size), task and str(task)
+            return cls(info, loss, options, mean, std, size, task, own)
         except (KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
             raise ModelError(
                 f"The model's metadata {TRAINING_KEY!r} is corrupt ({error!r}). Export it again."

@@ -10,6 +10,7 @@ import numpy as np
 
 from onward.data.readers.files import opened
 from onward.errors import DataError, warn
+from onward.training.preparation.folder import CONFIG, PREPROCESSOR_CONFIG, ModelFolder
 
 
 @dataclass(frozen=True)
@@ -38,16 +39,9 @@ class ImageConfig:
     size: int | None  # if it is a square
 
 
-def file_beside(model: Path, name: str) -> Path | None:
-    """A Hugging Face repository keeps its ONNX files in a folder `onnx`, below its configuration."""
-    folder = model.absolute().parent
-    folders = [folder, folder.parent] if folder.name == "onnx" else [folder]
-    return next((each / name for each in folders if (each / name).is_file()), None)
-
-
 def read_config(model: Path) -> ImageConfig | None:
-    for name, parse in (("preprocessor_config.json", _of_transformers), ("config.json", _of_timm)):
-        if (path := file_beside(model, name)) is None:
+    for name, parse in ((PREPROCESSOR_CONFIG, _of_transformers), (CONFIG, _of_timm)):
+        if (path := ModelFolder(model).find(name)) is None:
             continue
         try:
             with opened(path) as file:

@@ -27,7 +27,7 @@ def forget_task(model: onnx_ir.Model, classes: int | None) -> None:
         data |= {"classes": classes, "class_names": None, "multi_label": False}
         model.metadata_props[DATA_INFO_KEY] = json.dumps(data)
     if training := _fields(model, TRAINING_KEY):
-        training |= {"task": None, "loss": None, "loss_options": {}}
+        training |= {"task": None, "loss": None, "loss_options": {}, "task_options": {}}
         model.metadata_props[TRAINING_KEY] = json.dumps(training)
 
 
