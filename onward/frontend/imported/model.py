@@ -6,7 +6,7 @@
 import math
 import os
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,7 +32,7 @@ from onward.frontend.imported.labels import Labels, indices_of
 from onward.frontend.imported.probing import declare_outputs
 from onward.frontend.imported.rebatch import Rebatcher, rebatcher_for
 from onward.frontend.imported.replay import Replay
-from onward.frontend.imported.surgery import sharing
+from onward.frontend.imported.surgery import dense_head, sharing
 from onward.frontend.imported.surgery.editing import extract
 from onward.frontend.imported.surgery.freezing import Freezer
 from onward.frontend.imported.surgery.head import last_layer, with_added_head, with_replaced_layer
@@ -41,6 +41,7 @@ from onward.frontend.imported.surgery.sharing import Tied
 from onward.frontend.inputs import Inputs
 from onward.frontend.losses.class_axis import Scores
 from onward.frontend.losses.logits import plain_activation
+from onward.frontend.nn.arguments import one_of
 from onward.frontend.nn.module import Module, Saved, listed, named_state, state_names
 from onward.frontend.state import State
 from onward.frontend.tensor import Tensor, as_array, as_value
@@ -48,6 +49,13 @@ from onward.frontend.trace import active_trace, current_trace
 from onward.ir import Array, Value
 from onward.ir.garbage import collecting_rarely
 from onward.runtime import explaining_out_of_memory
+
+# For each kind of head: whether a file has one, and how one is added.
+_HEADS: dict[str, tuple[Callable[[Analysis], object], Callable[[Analysis, int], onnx_ir.Model]]] = {
+    "row": (lambda file: last_layer(file.graph), with_added_head),
+    "token": (dense_head.classes_per_token, dense_head.with_token_head),
+    "pixel": (dense_head.classes_per_pixel, dense_head.with_decoder),
+}
 
 
 @collecting_rarely()
@@ -131,16 +139,21 @@ class ImportedModel(Module):
             start = "The model has no place for some statistics of BatchNorm, and differs from their module."
             warnings.warn(" ".join([start, *why, KEEP_EVERYTHING]), OnwardWarning, stacklevel=2)
 
-    def new_head(self, classes: int, *, replace: bool | None = None) -> Self:
+    def new_head(
+        self, classes: int, *, replace: bool | None = None, per: str = "row", logits: bool = False
+    ) -> Self:
         """Replaces the last linear layer or 1x1 convolution, or else pools the output and adds a layer.
 
         Without `replace`, a model that was cut gets an added layer, as does one that ends in no such layer.
+        A head `per` "token" or "pixel" does not pool. With `logits`, the old final activation is dropped.
         """
         _check_positive(classes, "The number of classes")
         old = self._file
-        if replace is None:
-            replace = not self._was_cut and last_layer(old.graph) is not None
-        model = (with_replaced_layer if replace else with_added_head)(old, int(classes))
+        has_own, with_added = _HEADS[one_of("per", per, _HEADS)]
+        if not self._was_cut and has_own(old) if replace is None else replace:
+            model = with_replaced_layer(old, int(classes), any_kernel=per == "pixel", logits=logits)
+        else:
+            model = with_added(old, int(classes))
         forget_task(model, int(classes))
         self._replace_graph(model)
         known = {id(weight.payload) for weight in old.weights}

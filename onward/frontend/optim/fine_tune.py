@@ -54,6 +54,7 @@ def set_rates(model: Module, store: SlotStore, head: Mapping[Parameter, float] |
     random = new_parameters(model).difference(head)
     body = (p for _, p in model.named_parameters() if not (p in random or p in head or p in bases))
     depth = max(1, sum(is_matrix(p.shape) for p in body))
+    boost = _RANDOM_BOOST / max(1, sum(is_matrix(p.shape) for p in random) / 2)  # a decoder's layers share it
     delay = _HEAD_START if any(not p.frozen for p in random) else 0
     for parameter in parameters:
         if parameter in head:
@@ -61,7 +62,7 @@ def set_rates(model: Module, store: SlotStore, head: Mapping[Parameter, float] |
         elif parameter in bases:  # one of the two factors starts at zero
             scale = _size(parameter if parameter.numpy().any() else bases[parameter]) * _ADAPTER_BOOST / depth
         else:
-            scale = _size(parameter) * (_RANDOM_BOOST if parameter in random else 1 / depth)
+            scale = _size(parameter) * (boost if parameter in random else 1 / depth)
         slots = Slots(parameter, store)
         slots.add(_SCALE, np.float32(scale))
         slots.add(_DELAY, np.float32(0 if parameter in random else delay))

@@ -84,7 +84,8 @@ def _start(stepper: Stepper, feed: Feed, say: Say) -> None:
     """Fits the head alone, and tries the rates on a few updates."""
     batches = _probed_batches(stepper, feed)
     first = next(batches, None)
-    probe = first and Prober(stepper, first[0]).probe(chain([first], batches))
+    prober = first and Prober(stepper, first[0])
+    probe = prober.probe(chain([first], batches)) if first and prober and prober.can_install else None
     # The ranks may have seen other batches, so rank 0 decides.
     heads = stepper.world.share(_install_head(stepper, probe, first, say) if probe and first else None)
     named = dict(stepper.model.named_parameters())
@@ -133,8 +134,9 @@ def _install_head(stepper: Stepper, probe: Probe, check: Pair, say: Say) -> dict
         if not loss_with(*own) > loss_with(fit.weight, fit.bias):
             loss_with(*own)
             return None
-        accuracy = "" if fit.accuracy is None else f": {fit.accuracy:.1%} on rows left out of the fit"
-        say(f"Fitted the head alone to {rows:,} training rows{accuracy}.")
+        unit = {2: "rows", 3: "tokens"}.get(probe.head.features.ndim, "pixels")
+        accuracy = "" if fit.accuracy is None else f": {fit.accuracy:.1%} on {unit} left out of the fit"
+        say(f"Fitted the head alone to {rows:,} training {unit}{accuracy}.")
     # Adam moves all of an output's weights at once, which must not outweigh the spread of the outputs.
     matrix, sizes = weight.read(), np.abs(probe.features).mean(0)
     scale = min(np.sqrt(np.mean(matrix**2)), 2 * (probe.features @ matrix.T).std(0).max() / sizes.sum())

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onward.data import Samples, batches
+from onward.frontend.imported.pretrained import new_parameters
 from onward.frontend.inputs import call_traced, inputs_of, types_of
 from onward.frontend.jit.compiled import Compiled
 from onward.frontend.losses.base import Criterion, float_outputs
@@ -15,7 +16,7 @@ from onward.frontend.losses.regression import HuberLoss, L1Loss, MSELoss
 from onward.frontend.nn.module import host_target
 from onward.frontend.tensor import Tensor
 from onward.frontend.trace import NeedsDataError, Trace
-from onward.ir import Array
+from onward.ir import Array, Shape
 from onward.runtime import exclusively
 from onward.training.evaluation import inference_batch_size
 from onward.training.recipe.head import Head, find_head
@@ -26,6 +27,8 @@ Pair = tuple[Any, Array | None]
 
 _MIN_ROWS = 8
 _MAX_ELEMENTS = 1 << 24  # of the features, and of the targets
+# Neighbours are much alike, so a few positions of many rows say more than all positions of a few.
+_MAX_POSITIONS, _POSITIONS_PER_ROW = 8192, 64
 
 
 class Probe(NamedTuple):
@@ -52,7 +55,7 @@ class Prober:
         with Trace().active() as trace:
             try:
                 scores = float_outputs(call_traced(stepper.model, types_of(inputs), trace))[0]
-                self._head = find_head(scores, trace)
+                self._head = find_head(scores, trace, new_parameters(stepper.model))
             except NeedsDataError:
                 self._head = None
             if self._head is None:
@@ -60,21 +63,33 @@ class Prober:
             features = Tensor(self._head.features.astype(np.float32))
             self._body = Compiled(trace, features, stepper.state.names(), stepper.jit.choice)
 
+    @property
+    def can_install(self) -> bool:
+        """Whether the fitted layer could replace the model's own."""
+        return bool(self._head and self._head.weight and self._head.bias)
+
     def probe(self, pairs: Iterable[Pair]) -> Probe | None:
         """Returns None if the model has no linear head, or if a regression cannot fit the loss's targets."""
         if self._head is None:
             return None
         features, targets, elements = [], [], 0
         for x, y in pairs:
-            found = None if y is None else _dense_targets(self._stepper, y, self._head.outputs)
+            if y is None:
+                return None
+            if (made := self._features(x)) is None:
+                continue
+            if made.ndim > 2:
+                found = _position_targets(self._stepper, y, made.shape[:-1], self._head.outputs)
+            else:
+                found = _dense_targets(self._stepper, y, self._head.outputs)
             if found is None:
                 return None
             kind, dense, counted = found
-            if (made := self._features(x)) is not None:
-                features.append(made[counted])
-                targets.append(dense)
-                if (elements := elements + max(made.size, dense.size)) > _MAX_ELEMENTS:
-                    break
+            features.append(made[counted])
+            targets.append(dense)
+            elements += max(features[-1].size, dense.size)
+            if elements > _MAX_ELEMENTS or (made.ndim > 2 and sum(map(len, targets)) >= _MAX_POSITIONS):
+                break
         if sum(map(len, features)) < _MIN_ROWS or not all(np.isfinite(part).all() for part in features):
             return None
         x, y = np.concatenate(features), np.concatenate(targets)
@@ -90,6 +105,30 @@ class Prober:
         filled = [np.resize(array, shape) for array, shape in zip(arrays, self._shapes, strict=True)]
         features: Array = self._body(filled)
         return features[:rows]
+
+
+def _position_targets(
+    stepper: Stepper, y: Array, grid: Shape, outputs: int
+) -> tuple[Kind, Array, Array] | None:
+    """Like `_dense_targets`, for some of the [rows, *positions] of `grid`.
+
+    A position may cover several labels, such as the pixels of a mask, and then has each class's share.
+    """
+    loss = stepper.loss
+    if not (isinstance(loss, CrossEntropyLoss) and y.dtype.kind in "iu" and y.ndim == len(grid)):
+        return None
+    axes = (np.arange(size) * cells // size for size, cells in zip(y.shape, grid, strict=True))
+    cells, classes = np.ravel_multi_index(np.ix_(*axes), grid), max(outputs, 2)
+    labelled = (y >= 0) & (y < classes) & (y != loss.ignore_index)
+    cells, labels = cells[labelled], y[labelled]
+    drawn = np.random.default_rng(0).permutation(np.unique(cells))[: _POSITIONS_PER_ROW * len(y)]
+    counted = np.zeros(grid, bool)
+    counted.flat[drawn] = True
+    kept = counted.ravel()[cells]
+    pairs = np.searchsorted(np.sort(drawn), cells[kept]) * classes + labels[kept]
+    counts = np.bincount(pairs, minlength=len(drawn) * classes).reshape(-1, classes)
+    shares = (counts / counts.sum(1, keepdims=True)).astype(np.float32)
+    return ("classes", shares, counted) if outputs > 1 else ("decisions", shares[:, 1:], counted)
 
 
 def _dense_targets(stepper: Stepper, y: Array, outputs: int) -> tuple[Kind, Array, Array] | None:

@@ -32,18 +32,19 @@ from onward.ir.types import FLOAT32
 _CHANNELS_FIRST = ("Conv", "Pool", "BatchNormalization", "InstanceNormalization", "GroupNorm", "Resize")
 _LAYOUT_KEEPING = frozenset({*ELEMENTWISE, "Concat", "Dropout", "Pad", "ReduceMean", "Slice"})
 _POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "ReduceMean")
+_ACTIVATIONS = ("Log", "LogSoftmax", "Normalizer", "Sigmoid", "Softmax")
 # What may lie between the last layer and the output.
 _TAIL = frozenset(
-    {*RESHAPES, *_POOLS, "BatchNormalization", "Cast", "Dropout", "Identity", "Log", "LogSoftmax"}
-    | {"Normalizer", "Resize", "Sigmoid", "Softmax", "Transpose", "Upsample"}
+    {*RESHAPES, *_POOLS, *_ACTIVATIONS, "BatchNormalization", "Cast", "Dropout", "Identity"}
+    | {"Resize", "Transpose", "Upsample"}
 )
 
 
-def _initial_weight(shape: Shape, fan_in: int, dtype: DType) -> Array:
+def initial_weight(shape: Shape, fan_in: int, dtype: DType) -> Array:
     return uniform(shape, fan_in).numpy().astype(dtype)
 
 
-def _main_output(graph: onnx_ir.Graph) -> onnx_ir.Value:
+def main_output(graph: onnx_ir.Graph) -> onnx_ir.Value:
     """The first floating-point output that the inputs reach; for a ZipMap, the scores that it is made of."""
     for value in answering_outputs(graph):
         if zip_map := made_by(value, "ZipMap"):
@@ -54,18 +55,18 @@ def _main_output(graph: onnx_ir.Graph) -> onnx_ir.Value:
 
 
 def with_added_head(file: Analysis, classes: int) -> onnx_ir.Model:
-    shape = _shape_of(file, _main_output(file.graph))
+    shape = _shape_of(file, main_output(file.graph))
     editor = Editor(file.model)
-    features = _main_output(editor.graph)
+    features = main_output(editor.graph)
     declared = port_of(features).shape
     dtype = np.dtype(np.float32) if features.dtype is None else features.dtype.numpy()
-    channel = 1 if len(shape) > 2 and _is_channels_first(_main_output(file.graph), file) else len(shape) - 1
+    channel = 1 if len(shape) > 2 and is_channels_first(main_output(file.graph), file) else len(shape) - 1
     # A recurrent layer may put the sequence first.
     batch = next((axis for axis, size in enumerate(shape[:channel]) if size == _rows(file)), 0)
     pooled = _pooled(editor, features, shape, batch, channel, dtype)
     width = shape[channel]
-    weight = editor.weight("head.weight", _initial_weight((classes, width), width, dtype))
-    bias = editor.weight("head.bias", _initial_weight((classes,), width, dtype))
+    weight = editor.weight("head.weight", initial_weight((classes, width), width, dtype))
+    bias = editor.weight("head.bias", initial_weight((classes,), width, dtype))
     logits = editor.node("Gemm", [pooled, weight, bias], "logits", transB=1)
     logits.dtype = onnx_ir.DataType.from_numpy(dtype)
     logits.shape = onnx_ir.Shape([declared[batch] if declared else None, classes])
@@ -92,7 +93,7 @@ def _shape_of(file: Analysis, features: onnx_ir.Value) -> Shape:
     return values[features].shape
 
 
-def _is_channels_first(value: onnx_ir.Value, file: Analysis) -> bool:
+def is_channels_first(value: onnx_ir.Value, file: Analysis) -> bool:
     while (node := value.producer()) is not None and node.op_type in _LAYOUT_KEEPING:
         value = next((operand for operand in operands(node) if operand in file.data), operands(node)[0])
     return node is not None and any(word in node.op_type for word in _CHANNELS_FIRST)
@@ -133,15 +134,18 @@ class LastLayer(NamedTuple):
     scores: onnx_ir.Value
 
 
-def last_layer(graph: onnx_ir.Graph) -> LastLayer | None:
-    """The linear layer or 1x1 convolution that gives the model's scores, if it ends in one."""
+def last_layer(graph: onnx_ir.Graph, *, any_kernel: bool = False) -> LastLayer | None:
+    """The linear layer or 1x1 convolution that gives the model's scores, if it ends in one.
+
+    With `any_kernel`, a wider convolution counts too, such as the last one of a U-Net.
+    """
     data = downstream(live_nodes(graph), data_inputs(graph))
-    value = scores = _positive_class(_main_output(graph))
+    value = scores = _positive_class(main_output(graph))
     passed: list[str] = []
     bias = None
     while (node := value.producer()) is not None:
         stored = [i for i, each in enumerate(node.inputs) if each is not None and each not in data]
-        if _is_layer(node, stored):
+        if _is_layer(node, stored, any_kernel=any_kernel):
             return LastLayer(node, bias, scores)
         if bias is not None or len(stored) == len(node.inputs):
             return None
@@ -161,10 +165,10 @@ def _positive_class(scores: onnx_ir.Value) -> onnx_ir.Value:
     return sides[1] if is_binary else scores
 
 
-def _is_layer(node: onnx_ir.Node, stored: Container[int]) -> bool:
-    if node.op_type == "Conv":
-        pointwise = 1 in stored and math.prod(_stored_input(node, 1).shape[2:]) == 1
-        return pointwise and node.attributes.get_int("group", 1) == 1
+def _is_layer(node: onnx_ir.Node, stored: Container[int], *, any_kernel: bool) -> bool:
+    if node.op_type == "Conv" or (any_kernel and node.op_type == "ConvTranspose"):
+        fits = 1 in stored and (any_kernel or math.prod(_stored_input(node, 1).shape[2:]) == 1)
+        return fits and node.attributes.get_int("group", 1) == 1
     if node.op_type in ("Gemm", "MatMul"):
         return 1 in stored and _stored_input(node, 1).ndim == 2
     return node.op_type == "LinearClassifier"
@@ -183,14 +187,14 @@ def _stored_input(node: onnx_ir.Node, position: int) -> Value:
     return Reader(node.graph.opset_imports, {}).read(node.graph, [operands(node)[position]])[0]
 
 
-def with_replaced_layer(file: Analysis, classes: int) -> onnx_ir.Model:
+def with_replaced_layer(file: Analysis, classes: int, *, any_kernel: bool, logits: bool) -> onnx_ir.Model:
     editor = Editor(file.model)
-    found = last_layer(editor.graph)
+    found = last_layer(editor.graph, any_kernel=any_kernel)
     if found is None:
         raise OnwardError(
             "The model does not end in a linear layer or a 1x1 convolution that could be replaced."
         )
-    change = _Replacement(editor, found.layer, classes)
+    change = _Replacement(editor, found.layer, classes, logits=logits)
     if found.bias:
         change.replace_bias(*found.bias)
     changed = change.adapt_tail(found.scores)
@@ -203,8 +207,9 @@ def with_replaced_layer(file: Analysis, classes: int) -> onnx_ir.Model:
 
 
 class _Replacement:
-    def __init__(self, editor: Editor, layer: onnx_ir.Node, classes: int) -> None:
+    def __init__(self, editor: Editor, layer: onnx_ir.Node, classes: int, *, logits: bool) -> None:
         self._editor, self._layer, self._classes = editor, layer, classes
+        self._is_conv, self._ends_in_logits = "Conv" in layer.op_type, logits
         self.affected = downstream(editor.graph, layer.outputs)
         if layer.op_type == "LinearClassifier":
             self._replace_attributes()
@@ -214,7 +219,7 @@ class _Replacement:
         self.dtype, self._old = weight.dtype, weight.shape[axis]
         self._fan_in = weight.size // self._old
         shape = (*weight.shape[:axis], classes, *weight.shape[axis + 1 :])
-        elements = _initial_weight(shape, self._fan_in, self.dtype)
+        elements = initial_weight(shape, self._fan_in, self.dtype)
         # The stored weight keeps its name and its layout, so that it can go back into its framework.
         swap = made_by(layer.inputs[1], "Transpose")
         if swap and weight.ndim == 2 and len(swap.outputs[0].uses()) == 1:
@@ -227,7 +232,7 @@ class _Replacement:
 
     def replace_bias(self, node: onnx_ir.Node, position: int) -> None:
         spread = (1,) * (_stored_input(self._layer, 1).ndim - 2) if node is not self._layer else ()
-        self._store(node, position, _initial_weight((self._classes, *spread), self._fan_in, self.dtype))
+        self._store(node, position, initial_weight((self._classes, *spread), self._fan_in, self.dtype))
 
     def adapt_tail(self, scores: onnx_ir.Value) -> set[onnx_ir.Value]:
         """Adapts the nodes after the layer to the new classes. Returns the values that remain valid."""
@@ -241,12 +246,13 @@ class _Replacement:
         return changed
 
     def _fit(self, node: onnx_ir.Node) -> None:
-        widened = self._old == 1 < self._classes and self._layer.op_type != "Conv"
+        widened = self._old == 1 < self._classes and not self._is_conv
+        is_dropped = self._ends_in_logits and node.op_type in _ACTIVATIONS
         if node.op_type == "BatchNormalization":
             for position, fill in enumerate((1, 0, 0, 1), start=1):
                 self._store(node, position, np.full(self._classes, fill, _stored_input(node, position).dtype))
         # After a Relu, a class whose first scores are all negative would never learn.
-        elif node.op_type == "Relu" or (widened and node.op_type in ("Reshape", "Squeeze")):
+        elif is_dropped or node.op_type == "Relu" or (widened and node.op_type in ("Reshape", "Squeeze")):
             node.op_type = "Identity"
             node.resize_inputs(1)
             node.attributes.clear()
@@ -257,14 +263,14 @@ class _Replacement:
             self._fit_sizes(node, 1 if node.op_type == "Reshape" else 3)
 
     def _class_axis(self) -> int:
-        return 1 if self._layer.op_type == "Conv" or self._editor.model.opset_imports[""] < 11 else -1
+        return 1 if self._is_conv or self._editor.model.opset_imports[""] < 11 else -1
 
     def _fit_sizes(self, node: onnx_ir.Node, position: int) -> None:
         given = operand(node, position)
         if given is not None and (stored := get_const_tensor(given)) is not None:
             sizes = stored.numpy().copy()
             if len(places := np.flatnonzero(sizes[1:] == self._old)):
-                sizes[1 + places[0 if self._layer.op_type == "Conv" else -1]] = self._classes
+                sizes[1 + places[0 if self._is_conv else -1]] = self._classes
                 self._store(node, position, sizes)
 
     def _replace_attributes(self) -> None:
@@ -273,9 +279,11 @@ class _Replacement:
         self._fan_in = len(attributes["coefficients"].value) // self._old
         for name, size in (("coefficients", self._classes * self._fan_in), ("intercepts", self._classes)):
             attributes[name] = onnx_ir.AttrFloat32s(
-                name, _initial_weight((size,), self._fan_in, FLOAT32).tolist()
+                name, initial_weight((size,), self._fan_in, FLOAT32).tolist()
             )
         attributes.pop("classlabels_strings", None)
+        if self._ends_in_logits:
+            attributes.pop("post_transform", None)
         attributes["classlabels_ints"] = onnx_ir.AttrInt64s("classlabels_ints", range(self._classes))
         self._layer.outputs[0].type = self._layer.outputs[0].shape = None
 
