@@ -7,6 +7,16 @@ from onward.frontend.grad import grad as grad
 from onward.frontend.imported.inspection import inspect as inspect
 from onward.frontend.imported.model import load as load
 from onward.frontend.nn.init import manual_seed as manual_seed
+from onward.frontend.pytorch import copy_weights as copy_weights
+from onward.frontend.random import (
+    bernoulli as bernoulli,
+    rand as rand,
+    rand_like as rand_like,
+    randint as randint,
+    randn as randn,
+    randn_like as randn_like,
+    randperm as randperm,
+)
 from onward.frontend.tensor import Tensor as Tensor
 from onward.frontend.tensor.functions import (
     arange as arange,

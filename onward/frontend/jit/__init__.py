@@ -94,7 +94,9 @@ class Jit:
 
     def _compare(self, function: Traceable, arrays: Sequence[Array]) -> str | None:
         def named(trace: Trace) -> dict[str, Tensor]:
-            return {f"the result {name!r}": tensor for name, tensor in tensors_in(function(trace)).items()}
+            results = tensors_in(function(trace))
+            trace.writes = {}  # so that both runs draw the same random numbers
+            return {f"the result {name!r}": tensor for name, tensor in results.items()}
 
         standard = self.on(self.choice.with_standard_ops())
         return first_difference(self.compile(named)(arrays), standard.compile(named)(arrays))

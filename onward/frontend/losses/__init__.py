@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onward.errors import OnwardError, ShapeError
-from onward.frontend.losses.base import Criterion, Decisions, Tally, correct_under, decisions_under
+from onward.frontend.losses.base import Criterion, Decisions, Mean, Tally, correct_under, decisions_under
 from onward.frontend.losses.binary import BCEWithLogitsLoss
 from onward.frontend.losses.classes import IGNORED, CrossEntropyLoss
 from onward.frontend.losses.ranking import MarginRankingLoss
@@ -42,6 +42,8 @@ def find_loss(loss: str | Loss) -> Loss:
 
 def sum_and_count(result: Any) -> Tally:
     """What a loss function returned, as two float32 scalars."""
+    if isinstance(result, Mean):
+        return result.value.astype(FLOAT32) * result.count, result.count
     if isinstance(result, Tensor):
         return result.value.astype(FLOAT32).sum(), constant(result.value.size, FLOAT32)
     if isinstance(result, tuple) and len(result) == 2:

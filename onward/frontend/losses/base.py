@@ -2,14 +2,14 @@
 
 # ruff: noqa: SLF001 (this file calls the hooks of its own class)
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from onward.errors import DataError, OnwardError, ShapeError
 from onward.frontend.jit.outputs import tensors_in
 from onward.frontend.tensor import Tensor, as_value
 from onward.frontend.trace import current_trace
-from onward.ir import Shape, Value, ancestors, constant
+from onward.ir import Shape, Value, ancestors, constant, op
 from onward.ir.types import FLOAT32
 
 # A sum, and the count to divide it by.
@@ -28,6 +28,28 @@ class Predictions(NamedTuple):
     kind: str
     scores: Value
     target: Value
+
+
+def _keeping_count(operator: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Tensor]:
+    def method(mean: "Mean", other: Any) -> Tensor:
+        result = operator(mean, other)
+        if isinstance(other, Mean):
+            return Mean(result.value, op.Max(mean.count, other.count))
+        return Mean(result.value, mean.count) if isinstance(other, int | float) else result
+
+    return method
+
+
+class Mean(Tensor):
+    """A mean that remembers its count, so that uneven batches add up exactly. A weighted sum keeps it."""
+
+    def __init__(self, value: Value, count: Value) -> None:
+        super().__init__(value)
+        self.count = count.astype(FLOAT32)
+
+    __add__, __radd__ = _keeping_count(Tensor.__add__), _keeping_count(Tensor.__radd__)
+    __mul__, __rmul__ = _keeping_count(Tensor.__mul__), _keeping_count(Tensor.__rmul__)
+    __sub__, __truediv__ = _keeping_count(Tensor.__sub__), _keeping_count(Tensor.__truediv__)
 
 
 class Criterion:

@@ -36,16 +36,8 @@ class BCELoss(Criterion):
 
     def _tally(self, output: Any, target: Value) -> Tally:
         scores, are_logits = self._scores(float_outputs(output)[0])
-        wanted = _targets(target, scores)
-        current_trace().check(target, _require_probabilities)
-        positive = self._positive_targets(wanted)
-        if are_logits:
-            # -log(p) is softplus(z) - z, and -log(1 - p) is softplus(z).
-            soft = op.Softplus(scores)
-            losses = (soft if positive is wanted else soft * (1 - wanted + positive)) - positive * scores
-        else:
-            losses = -(positive * _floored_log(scores) + (1 - wanted) * _floored_log(1 - scores))
-        return tally(_weighted(losses, "weight", self.weight))
+        pos_weight = getattr(self, "pos_weight", None)
+        return tally(binary_losses(scores, target, self.weight, pos_weight, are_logits=are_logits))
 
     def _correct(self, output: Any, target: Value) -> Tally:
         scores, are_logits = self._scores(float_outputs(output)[0])
@@ -67,16 +59,7 @@ class BCELoss(Criterion):
 
     def _scores(self, y: Value) -> tuple[Value, bool]:
         """The scores, and whether they are logits."""
-        if last := last_activation(y, "Sigmoid"):
-            return widened(last.logits()), True
-        if last_activation(y, "Conv", "Gemm", "MatMul"):
-            raise OnwardError(
-                "BCELoss takes probabilities, but the model ends in logits. Use BCEWithLogitsLoss."
-            )
-        return widened(y), False
-
-    def _positive_targets(self, wanted: Value) -> Value:
-        return wanted
+        return from_probabilities(y)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -91,8 +74,27 @@ class BCEWithLogitsLoss(BCELoss):
         last = last_activation(y, "Sigmoid")
         return widened(last.logits() if last else y), True
 
-    def _positive_targets(self, wanted: Value) -> Value:
-        return _weighted(wanted, "pos_weight", self.pos_weight)
+
+def from_probabilities(y: Value) -> tuple[Value, bool]:
+    """The logits behind `y` if a Sigmoid made it, or else `y`, and whether they are logits."""
+    if last := last_activation(y, "Sigmoid"):
+        return widened(last.logits()), True
+    if last_activation(y, "Conv", "Gemm", "MatMul"):
+        raise OnwardError("BCELoss takes probabilities, but the model ends in logits. Use BCEWithLogitsLoss.")
+    return widened(y), False
+
+
+def binary_losses(scores: Value, target: Value, weight: Any, pos_weight: Any, *, are_logits: bool) -> Value:
+    wanted = _targets(target, scores)
+    current_trace().check(target, _require_probabilities)
+    positive = _weighted(wanted, "pos_weight", pos_weight)
+    if are_logits:
+        # -log(p) is softplus(z) - z, and -log(1 - p) is softplus(z).
+        soft = op.Softplus(scores)
+        losses = (soft if positive is wanted else soft * (1 - wanted + positive)) - positive * scores
+    else:
+        losses = -(positive * _floored_log(scores) + (1 - wanted) * _floored_log(1 - scores))
+    return _weighted(losses, "weight", weight)
 
 
 def _targets(target: Value, scores: Value) -> Value:

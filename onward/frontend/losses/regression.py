@@ -49,5 +49,9 @@ class HuberLoss(_RegressionLoss):
             raise OnwardError(f"delta must be above 0, not {self.delta}.")
 
     def _penalty(self, error: Value) -> Value:
-        near = op.Clip(error, -self.delta, self.delta)
-        return near * (error - near * 0.5)
+        return huber(error, self.delta)
+
+
+def huber(error: Value, delta: float) -> Value:
+    near = op.Clip(error, -delta, delta)
+    return near * (error - near * 0.5)

@@ -1,4 +1,4 @@
-"""Layers without weights, as functions."""
+"""Layers without weights, and losses, as functions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,30 +10,60 @@ from onward.frontend.nn.layers.embedding import one_hot
 from onward.frontend.nn.layers.linear import linear
 from onward.frontend.nn.layers.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool1d, MaxPool2d
 from onward.frontend.nn.layers.resampling import interpolate, pad
+from onward.frontend.nn.losses import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    cosine_embedding_loss,
+    cross_entropy,
+    gaussian_nll_loss,
+    huber_loss,
+    kl_div,
+    l1_loss,
+    margin_ranking_loss,
+    mse_loss,
+    nll_loss,
+    poisson_nll_loss,
+    smooth_l1_loss,
+    triplet_margin_loss,
+)
 from onward.frontend.tensor import Tensor
 
 __all__ = [
     "adaptive_avg_pool2d",
     "avg_pool2d",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "cosine_embedding_loss",
     "cosine_similarity",
+    "cross_entropy",
     "dropout",
     "elu",
+    "gaussian_nll_loss",
     "gelu",
+    "huber_loss",
     "interpolate",
+    "kl_div",
+    "l1_loss",
     "leaky_relu",
     "linear",
     "log_softmax",
     "logsigmoid",
+    "margin_ranking_loss",
     "max_pool1d",
     "max_pool2d",
+    "mse_loss",
+    "nll_loss",
     "normalize",
     "one_hot",
     "pad",
+    "poisson_nll_loss",
     "relu",
     "scaled_dot_product_attention",
     "silu",
+    "smooth_l1_loss",
     "softmax",
     "softplus",
+    "triplet_margin_loss",
 ]
 
 

@@ -6,18 +6,21 @@ import numpy as np
 
 from onward.errors import ShapeError
 from onward.frontend.nn.arguments import one_of
-from onward.frontend.state import Parameter
+from onward.frontend.state import Buffer, Parameter
 from onward.ir import Shape
 
 __all__ = ["constant_", "kaiming_normal_", "normal_", "ones_", "uniform_", "xavier_uniform_", "zeros_"]
 
 _generator = np.random.default_rng(0)
+# The seed of the next random tensor in `model(x)`. Each draw advances it.
+inference_seed = Buffer(np.random.default_rng(0).integers(2**62))
 
 
 def manual_seed(seed: int) -> None:
-    """Decides the initial weights of the layers that are made from now on."""
+    """Decides the initial weights of later layers, and the random tensors outside a trainer."""
     global _generator
     _generator = np.random.default_rng(seed)
+    inference_seed.assign(np.random.default_rng(seed).integers(2**62))
 
 
 def generator() -> np.random.Generator:

@@ -3,26 +3,31 @@
 # ruff: noqa: SLF001 (this file calls the hooks of its own class)
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from copy import copy
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property, partial
+from inspect import ismethod
 from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
 
-from onward.errors import OnwardError
+from onward.errors import OnwardError, ShapeError
 from onward.frontend import revision
 from onward.frontend.nn.arguments import in_range
 from onward.frontend.nn.module import Module, matches, named_state
 from onward.frontend.optim.schedules import Schedule
 from onward.frontend.state import Buffer, Parameter
+from onward.frontend.tensor import Tensor, as_value
 from onward.frontend.trace import current_trace
-from onward.ir import Value, op, scope
+from onward.ir import Array, Value, array_of, constant, op, scope
 from onward.ir.types import FLOAT32
 
 # The slots of each parameter, by name. A trainer owns them, so one optimizer can serve many trainers.
 SlotStore = dict[Parameter, dict[str, Buffer]]
 
 _FOR_ALL_WEIGHTS = ("groups", "clip_norm", "schedule")
+_STARTED = "_started"
 
 
 class Slots:
@@ -44,10 +49,26 @@ class Slots:
         self["count"] += 1
         return self["count"]
 
-    def add(self, name: str, initial: np.generic) -> None:
-        """Makes a slot of one number, unless it is there."""
+    def add(self, name: str, initial: np.generic | Array) -> None:
+        """Makes a slot like `initial`, unless it is there."""
         if name not in self._buffers:
-            self._buffers[name] = Buffer(np.array(initial))
+            self._buffers[name] = Buffer(np.asarray(initial))
+
+    def starting_as(self, name: str, first: Value) -> Value:
+        """A slot of the type of `first`, which it holds until its first update.
+
+        The step selects that value, because a rollback resets slots to zero and `first` may read the weight.
+        """
+        self.add(name, np.broadcast_to(first.dtype.type(0), first.shape))
+        if first.static and not array_of(first).any():
+            return self[name]
+        return op.Where(self._has_started, self[name], first)
+
+    @cached_property
+    def _has_started(self) -> Value:
+        self.add(_STARTED, np.float32(0))
+        before, self[_STARTED] = self[_STARTED], constant(1, FLOAT32)
+        return before > 0
 
     def _buffer(self, name: str) -> Buffer:
         if name not in self._buffers:
@@ -62,6 +83,8 @@ class Optimizer:
 
     `groups` maps globs over weight and layer names to other settings for those weights. A later group
     overrides an earlier one. A group's `lr` keeps its ratio to the optimizer's when that changes.
+
+    For a rule of your own, define `init` and `update`. Its public attributes are its settings.
     """
 
     lr: float
@@ -71,7 +94,9 @@ class Optimizer:
     schedule: Schedule | None = None
 
     def __post_init__(self) -> None:
-        self._check()
+        # A subclass with a plain `__init__` may set more after this, so it is checked at the first step.
+        if "__dataclass_fields__" in vars(type(self)):
+            self._check()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "lr":
@@ -91,6 +116,17 @@ class Optimizer:
             value, vars(self)["_rate_of_groups"] = _copied(value), self.lr
         super().__setattr__(name, value)
 
+    def init(self, weight: Tensor) -> dict[str, Any]:
+        """The state of one weight before its first update: tensors or numbers, by name."""
+        return {}
+
+    def update(self, weight: Tensor, grad: Tensor, state: dict[str, Tensor]) -> Tensor:
+        """Returns the new weight, and puts the new state into `state`. It is traced, as a `forward` is.
+
+        In here `self` has the settings of the weight's group, and `self.lr` is a tensor: the scheduled rate.
+        """
+        raise OnwardError(f"{type(self).__name__} has no `update(self, weight, grad, state)`. Define one.")
+
     def _check(self) -> None:
         """Raises if a setting is out of range."""
         if self.clip_norm is not None and in_range("clip_norm", self.clip_norm) == 0:
@@ -104,18 +140,39 @@ class Optimizer:
         """Traces one update from the gradients of the mean loss."""
         self._check()
         grouped = self._group_settings(model)
+        current_trace().random_state = None  # the ranks would draw different numbers for one weight
         with scope("optimizer"):
             shrink = None if self.clip_norm is None else _clip_factor(gradients.values(), self.clip_norm)
             for parameter, g in gradients.items():
                 rule, share = self._with(grouped[parameter]) if parameter in grouped else (self, 1.0)
                 g = g if shrink is None else g * shrink.astype(g.dtype)
                 rate = (lr if share == 1 else lr * share).astype(g.dtype)
-                updated = rule._update(parameter.value, g, rate, Slots(parameter, store))
+                is_own = type(rule).update is not Optimizer.update
+                update = partial(Optimizer._update, rule) if is_own else rule._update
+                updated = update(parameter.value, g, rate, Slots(parameter, store))
                 current_trace().write(parameter, updated)
 
     def _update(self, w: Value, g: Value, lr: Value, slots: Slots) -> Value:
-        """The new weight."""
-        raise NotImplementedError
+        """The new weight. The built-in rules override this; a user's goes through `init` and `update`."""
+        rule, kind = copy(self), type(self).__name__
+        vars(rule)["lr"] = Tensor(lr)
+        settings = dict(vars(rule))
+        first = rule.init(Tensor(w))
+        if not isinstance(first, Mapping) or not all(str(name).isidentifier() for name in first):
+            raise OnwardError(f"{kind}.init must return a dict whose keys are identifiers, not {first!r}.")
+        old = {name: slots.starting_as(name, _as_state(given, w)) for name, given in first.items()}
+        state = {name: Tensor(value) for name, value in old.items()}
+        new = rule.update(Tensor(w), Tensor(g), state)
+        if changed := [k for k, v in vars(rule).items() if v is not settings.get(k) and k != "_revision"]:
+            raise OnwardError(
+                f"{kind} sets self.{changed[0]} in `init` or `update`, which run once, when the step is "
+                "compiled. Keep what changes in `state`."
+            )
+        if differing := sorted(state.keys() ^ old.keys()):
+            raise OnwardError(f"{kind}.init and {kind}.update disagree on whether {differing[0]!r} is state.")
+        for name, value in old.items():
+            slots[name] = _shaped_like(value, state[name], f"state[{name!r}] after {kind}.update")
+        return _shaped_like(w, new, f"The new weight that {kind}.update returns")
 
     def _group_settings(self, model: Module) -> dict[Parameter, dict[str, Any]]:
         weights = [(name, state) for name, state in named_state(model) if isinstance(state, Parameter)]
@@ -131,10 +188,14 @@ class Optimizer:
 
     def _with(self, settings: Mapping[str, Any]) -> tuple[Self, float]:
         """The rule of a group, and its share of the learning rate."""
-        known = [field.name for field in fields(self) if field.name not in _FOR_ALL_WEIGHTS]
+        names = (name for name in dir(self) if not (name.startswith("_") or name in _FOR_ALL_WEIGHTS))
+        known = [name for name in names if not ismethod(getattr(self, name))]
         if unknown := [name for name in settings if name not in known]:
             raise OnwardError(f"A group cannot set {unknown[0]!r}. It can set {', '.join(known)}.")
-        rule, base = replace(self, **settings, groups=None), vars(self)["_rate_of_groups"]
+        rule, base = copy(self), vars(self)["_rate_of_groups"]
+        for name, value in {**settings, "groups": None}.items():
+            setattr(rule, name, value)
+        rule._check()
         if "lr" in settings and base == 0:
             raise OnwardError(
                 "A group's lr needs an optimizer whose own lr is above 0. Freeze the other weights."
@@ -152,6 +213,17 @@ def trace_update(
     optimizer: Optimizer, gradients: Mapping[Parameter, Value], lr: Value, store: SlotStore, model: Module
 ) -> None:
     optimizer._apply(gradients, lr, store, model)
+
+
+def _as_state(given: Any, weight: Value) -> Value:
+    """A Python number becomes a float, so that state which starts as 0 can hold a fraction."""
+    return constant(given, weight.dtype) if type(given) in (int, float) else as_value(given)
+
+
+def _shaped_like(old: Value, new: Any, what: str) -> Value:
+    if not isinstance(new, Tensor) or new.shape != old.shape or new.value.is_float != old.is_float:
+        raise ShapeError(f"{what} must be a tensor like the old one, {old.type}, not {new!r}.")
+    return new.value
 
 
 def _copied(groups: Any) -> Any:
