@@ -21,6 +21,8 @@ class State(Tensor):
     _has_source = False
     # Whether its elements may decide shapes, as those of a file's constants do. If small, it is compiled in.
     is_constant = False
+    # Whether Python has looked at its elements during a trace, so that a program may hold a copy.
+    _was_seen = False
 
     def __init__(self, array: ArrayLike) -> None:
         self._hold(Variable.holding(as_array(array)))
@@ -90,8 +92,9 @@ class State(Tensor):
 
     def numpy(self) -> Array:
         """A copy of the current elements."""
-        if (trace := active_trace()) and self.frozen:
+        if (trace := active_trace()) and not trace.eager:
             trace.depend_on(self)
+            self._was_seen = True
         with exclusive():
             return self.variable.pull().astype(self.dtype)
 
@@ -109,7 +112,7 @@ class State(Tensor):
                 return
             self.make_writable()
             self.variable.write(array)
-            if self.frozen:
+            if self.frozen or self._was_seen:
                 self.revision = revision.tick()
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-from onward.errors import OnwardError
+from onward.errors import OnwardError, ShapeError, UnsupportedError
 from onward.ir import Array, Graph, TensorType, Value, array_of, constant, placeholder
 from onward.ir.bodies import inside_body
 from onward.ir.graph import NEXT
@@ -25,6 +26,7 @@ SMALL_BYTES = 1 << 16
 
 # Raises a DataError if a batch does not fit.
 Check = Callable[[Array], None]
+_Result = TypeVar("_Result")
 
 
 class State(Protocol):
@@ -69,6 +71,8 @@ class Trace:
         self.training, self.exporting, self.across_ranks, self.idle, self.sync_batchnorm, baked = mode
         outer = active_trace()
         self.baked_bytes: float = max(baked, outer.baked_bytes if outer else 0)
+        # The sizes of the frozen state that became an input, here or in a trace within this one.
+        self.unbaked_bytes: list[int] = outer.unbaked_bytes if outer else []
         self.is_prepared = False  # whether the passes that precede autodiff have run
         self.feeds: dict[str, Value] = {}
         self.checks: list[tuple[str, Check]] = []
@@ -116,9 +120,14 @@ class Trace:
     def _stored(self, state: State) -> Value:
         decides_shapes = state.is_constant or state.dtype not in FLOATS
         limit = max(self.baked_bytes, SMALL_BYTES if decides_shapes else 0)
-        if self.exporting or (state.frozen and state.variable.host.nbytes <= limit):
+        nbytes = state.variable.host.nbytes
+        if self.exporting or (state.frozen and nbytes <= limit):
             self.depend_on(state)
-            return constant(state.elements().astype(state.dtype, copy=False))
+            # A large weight is widened only if its elements are asked for.
+            widens_now = self.exporting or nbytes <= SMALL_BYTES
+            return constant(state.elements(), state.dtype if widens_now else None)
+        if state.frozen:
+            self.unbaked_bytes.append(nbytes)
         # Widening at every call is worth its memory only for a weight that stays frozen.
         if not state.frozen and (self.training or state.variable.type.dtype != state.dtype):
             state.make_writable()
@@ -165,6 +174,21 @@ class Trace:
                 if state in self.writes:
                     results[NEXT + name] = self.writes[state]
         return Graph(inputs, results), variables
+
+
+def baking_as_needed(
+    attempt: Callable[[Any], _Result], mode: Mode = INFERENCE, new_trace: Callable[[Mode], Trace] = Trace
+) -> _Result:
+    """Runs `attempt` in a new trace. Frozen state is an input, unless that cannot do without its elements."""
+    while True:
+        with new_trace(mode).active() as trace:
+            earlier = len(trace.unbaked_bytes)
+            try:
+                return attempt(trace)
+            except (NeedsDataError, ShapeError, UnsupportedError):
+                if not (sizes := trace.unbaked_bytes[earlier:]):
+                    raise
+        mode = mode._replace(baked_bytes=SMALL_BYTES if min(sizes) <= SMALL_BYTES else math.inf)
 
 
 def active_trace() -> Trace | None:

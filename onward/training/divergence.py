@@ -7,6 +7,7 @@ compiled once more, with a flag for each tensor and no writes.
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from onward.backends import BackendChoice
 from onward.frontend.inputs import count_rows, inputs_of
 from onward.frontend.jit.compiled import Compiled
 from onward.frontend.tensor import Tensor
-from onward.frontend.trace import TRAINING, NeedsDataError, Trace
+from onward.frontend.trace import TRAINING, NeedsDataError, Trace, baking_as_needed
 from onward.ir import Value, op
 from onward.ir.graph import ancestors
 from onward.ir.types import FLOAT32
@@ -51,26 +52,26 @@ def _find_cause(stepper: Stepper, group: list[RankBatch]) -> str | None:
         rows = stepper.world.share(count_rows(inputs_of(stepper.model, x)))
         stepper.state.first_row.variable.write(row + sum(rows[: stepper.world.global_rank]))
         with suppress(NeedsDataError):  # a `forward` that branches on its data cannot be compiled
-            causes.append(_probe(stepper, x, y) if rows[stepper.world.global_rank] else None)
+            if rows[stepper.world.global_rank]:
+                causes.append(baking_as_needed(partial(_probe, stepper, x, y), TRAINING))
         row += sum(rows)
     stepper.state.first_row.variable.write(0)
     return next((cause for cause in causes if cause), None)
 
 
-def _probe(stepper: Stepper, x: object, y: np.ndarray | None) -> str | None:
+def _probe(stepper: Stepper, x: object, y: np.ndarray | None, trace: Trace) -> str | None:
     """Runs the step on one batch without its writes, and describes the first value that is not finite."""
     batch, names = HostBatch.of(stepper.model, x, y), stepper.state.names()
-    with Trace(TRAINING).active() as trace:
-        loss = stepper.tracer.whole(trace, batch, accuracy=False)["total"]
-        results = [loss, *trace.writes.values()]
-        used = [*results, *(value for node in ancestors(results) for value in node.operands)]
-        watched = [value for value in dict.fromkeys(used) if value.is_float and not value.static]
-        flags = packed({str(i): _count_non_finite(value) for i, value in enumerate(watched)})
-        trace.writes = {}
-        choice = stepper.jit.choice
-        counts = Compiled(
-            trace, Tensor(flags), names, BackendChoice("portable", choice.backend.device, choice.threads)
-        )(batch.arrays)
+    loss = stepper.tracer.whole(trace, batch, accuracy=False)["total"]
+    results = [loss, *trace.writes.values()]
+    used = [*results, *(value for node in ancestors(results) for value in node.operands)]
+    watched = [value for value in dict.fromkeys(used) if value.is_float and not value.static]
+    flags = packed({str(i): _count_non_finite(value) for i, value in enumerate(watched)})
+    trace.writes = {}
+    choice = stepper.jit.choice
+    counts = Compiled(
+        trace, Tensor(flags), names, BackendChoice("portable", choice.backend.device, choice.threads)
+    )(batch.arrays)
     non_finite = {value for value, count in zip(watched, counts, strict=True) if count}
     sources = {value: f"The batch's {name!r}" for name, value in trace.feeds.items()}
     sources |= {value: f"The weight {names.get(state)!r}" for state, value in trace.reads.items()}

@@ -1,5 +1,6 @@
 """Traces a file on dummy inputs, to learn the shapes of its tensors before there is any data."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -12,6 +13,7 @@ from onward.frontend.imported.analysis.results import Analysis
 from onward.frontend.imported.files.tensors import clone
 from onward.frontend.imported.interface import Port
 from onward.frontend.imported.replay import Replay, on_placeholders
+from onward.frontend.trace import Mode
 from onward.ir import Array, Value, type_of
 
 # A batch size that no other axis is likely to have.
@@ -27,7 +29,9 @@ def probes(file: Analysis) -> Iterator[Replay]:
             arrays = file.host_inputs(_dummy_inputs(file, size))
         except OnwardError:
             continue
-        yield on_placeholders(file, {file.feeds[name]: type_of(array) for name, array in arrays.items()})
+        types = {file.feeds[name]: type_of(array) for name, array in arrays.items()}
+        # A probe is never compiled, so its literals copy nothing, and any of them may decide a shape.
+        yield on_placeholders(file, types, mode=Mode(baked_bytes=math.inf))
 
 
 def probed(file: Analysis) -> dict[onnx_ir.Value, Value]:

@@ -19,7 +19,7 @@ from onward.frontend.nn.layers.embedding import look_up
 from onward.frontend.nn.layers.normalization import batch_norm
 from onward.frontend.state import Buffer, State
 from onward.frontend.tensor import Tensor
-from onward.frontend.trace import Trace, current_trace
+from onward.frontend.trace import INFERENCE, Mode, Trace, current_trace
 from onward.ir import TensorType, Value, constant, full, scalar_of
 from onward.ir.bodies import inside_body
 from onward.ir.ops.gradients import stop_gradient
@@ -172,9 +172,11 @@ class Replay:
         return x * dropout(Tensor(full(TensorType(x.dtype, shape), 1)), 1 - drop.keep).value
 
 
-def on_placeholders(file: Analysis, types: Types, rebatch: Importer | None = None) -> Replay:
+def on_placeholders(
+    file: Analysis, types: Types, rebatch: Importer | None = None, mode: Mode = INFERENCE
+) -> Replay:
     """A replay that is ready to run in an inference trace of its own."""
-    with Trace().active() as trace:
+    with Trace(mode).active() as trace:
         feeds = {value: trace.feed(str(value.name), type_) for value, type_ in types.items()}
         return Replay(file, feeds, rebatch=rebatch)
 

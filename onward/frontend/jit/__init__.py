@@ -13,7 +13,7 @@ from onward.frontend.jit.eager import EagerTrace, Kernels
 from onward.frontend.jit.outputs import map_tensors, tensors_in
 from onward.frontend.jit.self_check import first_difference
 from onward.frontend.tensor import Tensor
-from onward.frontend.trace import INFERENCE, SMALL_BYTES, Mode, NeedsDataError, State, Trace
+from onward.frontend.trace import INFERENCE, SMALL_BYTES, Mode, NeedsDataError, State, Trace, baking_as_needed
 from onward.ir import Array
 from onward.passes import LEAN, MemoryPlan
 from onward.runtime import exclusive
@@ -67,30 +67,23 @@ class Jit:
         return compiled if self.choice.verify(compiled.program, compare) else self.compile(function, mode)
 
     def compile(self, function: Traceable, mode: Mode = INFERENCE) -> Compiled:
-        """Without the cache. Frozen state is an input, unless the trace cannot do without its elements."""
-        with Trace(mode).active() as trace:
-            try:
-                return Compiled(trace, function(trace), self._names(), self.choice, self.memory)
-            except (NeedsDataError, ShapeError, UnsupportedError):
-                sizes = [
-                    value.nbytes for state, value in trace.reads.items() if state.frozen and not value.static
-                ]
-                if not sizes:
-                    raise
-        return self.compile(
-            function, mode._replace(baked_bytes=SMALL_BYTES if min(sizes) <= SMALL_BYTES else math.inf)
+        """Without the cache."""
+        return baking_as_needed(
+            lambda trace: Compiled(trace, function(trace), self._names(), self.choice, self.memory), mode
         )
 
     def run_eagerly(
         self, function: Traceable, arrays: Sequence[Array], mode: Mode = INFERENCE
     ) -> tuple[Any, frozenset[State]]:
         """The function's output as arrays, and the state that it wrote."""
-        with EagerTrace(arrays, self._kernels, mode).active() as trace:
+
+        def run(trace: EagerTrace) -> tuple[Any, frozenset[State]]:
             tensors = tensors_in(output := function(trace))
-            results = dict(
-                zip(tensors, trace.finish([tensor.value for tensor in tensors.values()]), strict=True)
-            )
-        return map_tensors(lambda name, _: results[name], output), frozenset(trace.writes)
+            found = trace.finish([tensor.value for tensor in tensors.values()])
+            results = dict(zip(tensors, found, strict=True))
+            return map_tensors(lambda name, _: results[name], output), frozenset(trace.writes)
+
+        return baking_as_needed(run, mode, partial(EagerTrace, arrays, self._kernels))
 
     def _compare(self, function: Traceable, arrays: Sequence[Array]) -> str | None:
         def named(trace: Trace) -> dict[str, Tensor]:

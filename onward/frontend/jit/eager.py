@@ -110,7 +110,8 @@ class EagerTrace(Trace):
         arrays = self._compute([*outputs, *self.writes.values()], last=True)
         for state, array in zip(self.writes, arrays[len(outputs) :], strict=True):
             state.variable.write(array)
-        return arrays[: len(outputs)]
+        # A read-only result views frozen state, which may be assigned to later.
+        return [array if array.flags.writeable else array.copy() for array in arrays[: len(outputs)]]
 
     def _compute(self, values: Sequence[Value], *, last: bool = False) -> list[Array]:
         nodes = [node for node in ancestors(values, stop=self._arrays) if not node.outputs[0].static]

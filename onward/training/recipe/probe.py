@@ -1,6 +1,7 @@
 """Runs the body of a model on training rows, and fits a linear layer to the features that come out."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from onward.frontend.losses.classes import CrossEntropyLoss
 from onward.frontend.losses.regression import HuberLoss, L1Loss, MSELoss
 from onward.frontend.nn.module import host_target
 from onward.frontend.tensor import Tensor
-from onward.frontend.trace import NeedsDataError, Trace
+from onward.frontend.trace import NeedsDataError, Trace, baking_as_needed
 from onward.ir import Array, Shape
 from onward.runtime import exclusively
 from onward.training.evaluation import inference_batch_size
@@ -52,16 +53,17 @@ class Prober:
     def __init__(self, stepper: Stepper, example: Any) -> None:
         self._stepper, inputs = stepper, inputs_of(stepper.model, example)
         self._shapes = [array.shape for array in inputs.values()]
-        with Trace().active() as trace:
-            try:
-                scores = float_outputs(call_traced(stepper.model, types_of(inputs), trace))[0]
-                self._head = find_head(scores, trace, new_parameters(stepper.model))
-            except NeedsDataError:
-                self._head = None
-            if self._head is None:
-                return
-            features = Tensor(self._head.features.astype(np.float32))
-            self._body = Compiled(trace, features, stepper.state.names(), stepper.jit.choice)
+        self._head: Head | None = None
+
+        def compile_body(trace: Trace) -> None:
+            scores = float_outputs(call_traced(stepper.model, types_of(inputs), trace))[0]
+            if head := find_head(scores, trace, new_parameters(stepper.model)):
+                features = Tensor(head.features.astype(np.float32))
+                self._body = Compiled(trace, features, stepper.state.names(), stepper.jit.choice)
+            self._head = head
+
+        with suppress(NeedsDataError):
+            baking_as_needed(compile_body)
 
     @property
     def can_install(self) -> bool:

@@ -12,6 +12,8 @@ from onnx import helper, numpy_helper
 import onward
 from onward import nn, optim
 from onward.frontend.nn.module import named_state
+from onward.training.recipe.probe import Prober
+from tests.frontend.imported.files_and_runs import close, model_from, normal, run
 from tests.graphs import peak_bytes
 
 WIDTH = 288
@@ -176,3 +178,60 @@ def test_python_may_look_at_frozen_state_and_follows_its_changes(peek):
     model.setting.assign([3, 3])
     assert (trainer.step(ones), model(ones).item()) == (3, 3)
     assert model.large.variable in programs(trainer)[0].variables.values()
+
+
+def test_python_follows_an_assignment_to_state_that_is_not_frozen():
+    model, ones = Peeking(lambda setting: setting.tolist()[0]), np.ones((1, 1), np.float32)
+    assert model(ones).item() == 1
+    model.setting.assign([3, 3])
+    assert model(ones).item() == 3
+
+
+def with_large_table(rows="N"):
+    """A table that is too large to be compiled in at first, and that decides a shape."""
+    return model_from(
+        f"""g (float[{rows}, 6] x) => (float[{rows}, 3] y) {{
+            width = ReduceMax(table)
+            kept = Slice(x, zero, width, one)
+            h = MatMul(kept, w1)
+            root = Sqrt(h)
+            y = MatMul(root, w2)
+        }}""",
+        {"table": np.arange(9000) % 5, "zero": [0], "one": [1], "w1": abs(normal(4, 5)), "w2": normal(5, 3)},
+    )
+
+
+ROWS, LABELS = abs(normal(12, 6)), np.arange(12) % 3
+
+
+@pytest.mark.parametrize("rows", ["N", 1])
+def test_a_large_constant_decides_a_shape_in_both_modes(rows):
+    file = with_large_table(rows)
+    close(onward.load(file)(ROWS), run(with_large_table(), ROWS)[0])
+    close(*(trainer_of(onward.load(file), graph=graph).step(ROWS, LABELS) for graph in (True, False)))
+
+
+def test_a_large_constant_decides_a_shape_for_inspect_and_the_probe():
+    found = onward.inspect(with_large_table())
+    assert (found.obstacles, found.warnings) == ([], [])
+    stepper = trainer_of(onward.load(with_large_table()))._stepper
+    assert Prober(stepper, ROWS).probe([(ROWS, LABELS)]).features.shape == (12, 5)
+
+
+def test_a_large_constant_decides_a_shape_in_the_search_for_a_nan():
+    with pytest.raises(onward.OnwardError, match=r"not finite at step 1\. .* is Sqrt"):
+        trainer_of(onward.load(with_large_table())).fit((-ROWS, LABELS), 1, verbose=False)
+
+
+def test_a_frozen_weight_that_is_returned_op_by_op_is_a_copy():
+    class Returning(nn.Module):
+        def __init__(self):
+            self.weight = nn.Parameter(np.ones(2))
+
+        def forward(self, x):
+            return self.weight if x.sum() > 0 else x
+
+    model = Returning().freeze()
+    result = model(np.ones(2))
+    model.weight.assign([5, 5])
+    assert (result.tolist(), result.flags.writeable) == ([1, 1], True)
