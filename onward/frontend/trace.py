@@ -59,18 +59,19 @@ class Mode(NamedTuple):
     idle: bool = False  # this rank has no rows, and traces on stand-ins
     sync_batchnorm: bool = False
     baked_bytes: float = 0  # frozen state up to this size is literal, and no input
+    keeps_flags: bool = False  # an input of one boolean is not compiled in, as a file for others needs
 
 
-INFERENCE, TRAINING, EXPORTING = Mode(), Mode(training=True), Mode(exporting=True)
+INFERENCE, TRAINING, EXPORTING = Mode(), Mode(training=True), Mode(exporting=True, keeps_flags=True)
 
 
 class Trace:
     eager = False
 
     def __init__(self, mode: Mode = INFERENCE) -> None:
-        self.training, self.exporting, self.across_ranks, self.idle, self.sync_batchnorm, baked = mode
-        outer = active_trace()
-        self.baked_bytes: float = max(baked, outer.baked_bytes if outer else 0)
+        self.training, self.exporting, self.across_ranks, self.idle, self.sync_batchnorm, *_ = mode
+        self.keeps_flags, outer = mode.keeps_flags, active_trace()
+        self.baked_bytes: float = max(mode.baked_bytes, outer.baked_bytes if outer else 0)
         # The sizes of the frozen state that became an input, here or in a trace within this one.
         self.unbaked_bytes: list[int] = outer.unbaked_bytes if outer else []
         self.is_prepared = False  # whether the passes that precede autodiff have run
@@ -157,7 +158,10 @@ class Trace:
         if inside_body():
             self.draws_in_bodies += 1
             seed = seed + self.draws_in_bodies * _SEEDS_APART
-        rows = next((feed.shape[0] for feed in self.feeds.values() if feed.ndim), 1)
+        batches = (
+            feed for feed in self.feeds.values() if feed.ndim and (feed.dtype != bool or feed.size > 1)
+        )
+        rows = next((feed.shape[0] for feed in batches), 1)
         return RandomKey(seed, update, first_row, next(self._sites), rows)
 
     def graph(

@@ -118,6 +118,16 @@ def host_array(port: Port, given: Any, wanted: DType) -> Array:
     return cast
 
 
+def as_switch(port: Port, array: Array) -> Array:
+    """The one value that picks a branch. It may be given bare, or once for each row."""
+    if not array.size or (array != array.flat[0]).any():
+        raise DataError(
+            f"The input {port.name!r} picks one branch for a whole batch, so it takes one value, not "
+            f"{np.unique(array).tolist()}."
+        )
+    return array.flat[:1].reshape((1,) * len(port.shape or ()))
+
+
 def changed_batch(ports: Sequence[Port], shapes: Sequence[Shape]) -> tuple[int, int] | None:
     """The file's fixed batch size and the given one, if they differ. Any other mismatch is an error."""
     declared = [(p, p.shape, shape) for p, shape in zip(ports, shapes, strict=True) if p.shape is not None]

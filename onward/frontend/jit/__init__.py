@@ -1,19 +1,17 @@
 """Traces a function, compiles it for each shape and caches the programs, or else runs it op by op."""
 
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from onward.backends import BackendChoice
-from onward.errors import ShapeError, UnsupportedError
 from onward.frontend.jit.cache import CompiledCache, Fingerprint
 from onward.frontend.jit.compiled import Compiled
 from onward.frontend.jit.eager import EagerTrace, Kernels
 from onward.frontend.jit.outputs import map_tensors, tensors_in
 from onward.frontend.jit.self_check import first_difference
 from onward.frontend.tensor import Tensor
-from onward.frontend.trace import INFERENCE, SMALL_BYTES, Mode, NeedsDataError, State, Trace, baking_as_needed
+from onward.frontend.trace import INFERENCE, Mode, NeedsDataError, State, Trace, baking_as_needed
 from onward.ir import Array
 from onward.passes import LEAN, MemoryPlan
 from onward.runtime import exclusive

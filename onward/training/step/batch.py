@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from onward.errors import DataError
-from onward.frontend.inputs import Inputs, count_rows, inputs_of
+from onward.frontend.inputs import Inputs, count_rows, inputs_of, types_of
 from onward.frontend.nn.module import Module, host_target
 from onward.ir import Array
 
@@ -24,7 +24,7 @@ class HostBatch(NamedTuple):
     @property
     def key(self) -> Hashable:
         """Equal for the batches that one program can run."""
-        return *self.inputs, *[(array.dtype, array.shape) for array in self.arrays]
+        return *types_of(self.inputs).items(), *[(array.dtype, array.shape) for array in self.arrays]
 
     def head(self, rows: int) -> "HostBatch":
         """The first rows. An array of another length than the first is no batch, and stays whole."""

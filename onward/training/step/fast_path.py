@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from onward.frontend.imported.model import ImportedModel
+from onward.frontend.inputs import is_flag
 from onward.frontend.jit.compiled import Compiled
 from onward.frontend.nn.module import Module, host_target
 from onward.ir import Array
@@ -28,6 +29,8 @@ def fast_path(
     inputs = [*x.values()] if form is dict else [*x] if form is tuple else [x]
     # One array for two inputs would hide that the model takes them in another order.
     if [*map(id, inputs)] != [*map(id, batch.inputs.values())] or len({*map(id, inputs)}) < len(inputs):
+        return None
+    if any(map(is_flag, batch.inputs.values())):  # its value is compiled in
         return None
     maps_target = batch.target is not y or (isinstance(model, ImportedModel) and model.classes is not None)
     has_target, types = y is not None, [(array.dtype, array.shape) for array in batch.arrays]

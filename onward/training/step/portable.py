@@ -23,7 +23,7 @@ from onward.training.step.tracer import StepTracer, reciprocal
 def export_step(
     tracer: StepTracer, batch: HostBatch, memory: passes.MemoryPlan, folder: str | os.PathLike[str]
 ) -> None:
-    with Trace(Mode(training=True, baked_bytes=math.inf)).active() as trace:
+    with Trace(Mode(training=True, baked_bytes=math.inf, keeps_flags=True)).active() as trace:
         score = tracer.whole(trace, batch, accuracy=False)
         loss_name = unused_name("loss", {*trace.feeds, *state_names(tracer.state.model).values()})
         loss = score["total"] * reciprocal(score["count"])

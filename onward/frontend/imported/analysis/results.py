@@ -9,18 +9,19 @@ from typing import Any
 import onnx_ir
 
 from onward.frontend.imported.analysis.randomness import Drop, find_drops, randomness_warning
-from onward.frontend.imported.analysis.structure import data_inputs, downstream, inlined
+from onward.frontend.imported.analysis.structure import data_inputs, downstream, inlined, operands, origin
 from onward.frontend.imported.analysis.uses import Uses
 from onward.frontend.imported.analysis.weights import Weight, array_in, find_weights, stored_values
 from onward.frontend.imported.files.metadata import stored_class_names
 from onward.frontend.imported.files.tensors import is_large
-from onward.frontend.imported.interface import by_name, host_array, outputs_type, port_of
+from onward.frontend.imported.interface import as_switch, by_name, host_array, outputs_type, port_of
 from onward.frontend.imported.labels import Labels, find_labels, own_labels
 from onward.frontend.imported.precision import Precision, converted
 from onward.frontend.imported.text import TEXT, TextHead, Vocabulary
 from onward.frontend.state import Buffer
 from onward.frontend.trace import SMALL_BYTES
 from onward.ir import Array, DType
+from onward.ir.schema import RESHAPES
 from onward.ir.types import FLOAT64
 
 
@@ -67,6 +68,8 @@ class Analysis:
         for port in self.inputs:
             if port.name in self.dtypes:
                 inputs[port.name] = host_array(port, inputs[port.name], self.dtypes[port.name])
+            if port.name in self.switches:
+                inputs[port.name] = as_switch(port, inputs[port.name])
         if self.text_head.outputs:
             inputs |= self.text_head(inputs)
         return {name: inputs[name] for name in self.feeds}
@@ -79,6 +82,13 @@ class Analysis:
     def has_dynamic_axes(self) -> bool:
         """Whether an input has one besides its batch axis."""
         return any(not isinstance(dim, int) for port in self.inputs for dim in (port.shape or ())[1:])
+
+    @cached_property
+    def switches(self) -> set[str]:
+        """The inputs that are the condition of an If, as `use_cache_branch` is in a merged decoder."""
+        through = ("Cast", "Identity", "Not", *RESHAPES)
+        conditions = (origin(operands(node)[0], through) for node in self.nodes if node.op_type == "If")
+        return {str(value.name) for value in conditions if value in self.feeds.values()}
 
     @cached_property
     def classes(self) -> Labels | None:
