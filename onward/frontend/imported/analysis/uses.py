@@ -24,6 +24,7 @@ LAYER_INPUTS: dict[str, range | tuple[int, ...]] = {
     "DeformConv": (1, 3),
     "EmbedLayerNormalization": (2, 3, 4, 5, 6),
     "Gather": (0,),
+    "MatMulNBits": (5,),
     "MultiHeadAttention": (0, 1, 2, 3),
 }
 # Other inputs that may be learned, besides the first input of any op.
