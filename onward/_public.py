@@ -5,7 +5,7 @@ from onward.frontend import nn as nn, optim as optim
 from onward.frontend.export import export as export
 from onward.frontend.grad import grad as grad
 from onward.frontend.imported.inspection import inspect as inspect
-from onward.frontend.imported.model import load as load
+from onward.frontend.imported.model import load as load, tie as tie
 from onward.frontend.nn.init import manual_seed as manual_seed
 from onward.frontend.pytorch import copy_weights as copy_weights
 from onward.frontend.random import (
@@ -35,6 +35,7 @@ from onward.frontend.tensor.functions import (
 )
 from onward.frontend.weights import load_weights as load_weights, save_weights as save_weights
 from onward.training import Trainer as Trainer
+from onward.training.callbacks import Callback as Callback
 from onward.training.metrics import Metric as Metric
 
 __all__ = [name for name in dir() if not name.startswith("_")]

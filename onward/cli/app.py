@@ -69,11 +69,20 @@ def predict(options: o.PredictOptions) -> None:
 
 
 @_command("inspect")
-def inspect(model: o.TrainedModel, *, as_json: o.AsJson = False, tuning: o.ModelOptions) -> None:
+def inspect(
+    model: o.TrainedModel,
+    *,
+    shape: o.Shapes = None,
+    show_all: Annotated[bool, flag(None, "List every input, output and weight.", "--all")] = False,
+    as_json: o.AsJson = False,
+    tuning: o.ModelOptions,
+) -> None:
     """Show a file's inputs, outputs and weights, and whether it can be trained."""
-    from onward.cli.jobs import inspecting
+    from onward.cli.jobs import files, inspecting
 
-    inspecting.report(model, tuning, as_json=as_json)
+    inspecting.report(
+        model, tuning, dict(map(files.parse_shape, shape or ())), as_json=as_json, show_all=show_all
+    )
 
 
 @_command("export")
@@ -102,9 +111,7 @@ def grad(
         o.Names, flag(None, "An input or a weight (all trainable weights).", metavar="NAME")
     ] = None,
     of: Annotated[o.Names, flag(None, "An output (all floating-point ones).", metavar="NAME")] = None,
-    shape: Annotated[
-        o.Names, flag(None, "The sizes of an input with dynamic axes: x=8,3,32,32.", metavar="NAME=SIZES")
-    ] = None,
+    shape: o.Shapes = None,
     out: Annotated[Path | None, out_flag("The file to write (MODEL.grad.onnx).")] = None,
 ) -> None:
     """Write a model's gradient, the vector-Jacobian product, as standard ONNX."""

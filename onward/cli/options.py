@@ -44,6 +44,9 @@ Seed = Annotated[
     int, _general("Decides new weights, order, augmentation and dropout.", **whole(0, 2**63 - 1))
 ]
 Weights = Annotated[Path | None, _model("Load weights from a .safetensors file.", metavar="FILE")]
+Shapes = Annotated[
+    Names, _general("The sizes of an input with dynamic axes: x=8,3,32,32.", metavar="NAME=SIZES")
+]
 AsJson = Annotated[bool, _general("Print JSON.", "--json")]
 Precision = Annotated[str, _execution("fp32 (default), bf16 or fp16.", metavar="NAME")]
 Graph = Annotated[bool, _execution("Compile the step (default), or run op by op.", "--graph/--no-graph")]
@@ -92,6 +95,7 @@ class ModelOptions:
     ] = None
     lora: Annotated[int | None, _model("Train low-rank adapters of rank N.", **COUNT)] = None
     lora_alpha: Annotated[float | None, _model("Scale the adapters by X / rank.", **REAL)] = None
+    lora_on: Annotated[Names, _model("The weights that get adapters (all layers).", metavar="GLOB")] = None
     tie: Annotated[Names, _model("Make COPY follow WEIGHT.", metavar="COPY=WEIGHT")] = None
     untie: Annotated[Names, _model("Give each layer its own copy.", metavar="GLOB")] = None
     untie_merged: Annotated[bool, _model("Untie what the exporter merged.", "--untie-merged")] = False
@@ -215,6 +219,9 @@ class TrainOptions:
         int | None, _general("Passes over the data.", "--epochs", "--epoch", "--max-epoch", **COUNT)
     ] = None
     accumulate: Annotated[int, _general("Update once in N batches.", **COUNT)] = 1
+    ema: Annotated[
+        float | None, _optimizer("Deliver a moving average of the weights, with this decay.", **REAL)
+    ] = None
     metrics: MetricNames = None
     run: RunOptions = RunOptions()
     step: StepOptions

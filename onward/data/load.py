@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import cast
+from typing import Protocol, cast
 
 from onward.data.builtin.catalog import DATASETS, load_builtin
 from onward.data.dataset import DataInfo, Dataset
@@ -30,6 +30,15 @@ _ADVICE = {
 _FOR_TABLES = ("text", "drop", "categorical", "fill_missing", "standardize", "decimal")
 
 
+_FRAME = "DataFrame"  # its name in messages
+
+
+class Frame(Protocol):
+    """A table in memory, as pandas, Polars and Arrow have them."""
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object: ...
+
+
 class _DefaultTrue(int):
     """Equals True, but is not the object `True`, so that an explicit `augment=True` can be detected."""
 
@@ -41,7 +50,7 @@ _BY_DEFAULT = cast(bool, _DefaultTrue(1))
 
 
 def load_dataset(
-    source: str | Path,
+    source: str | Path | Frame,
     *,
     data_dir: Path | None = None,
     augment: bool = _BY_DEFAULT,
@@ -62,7 +71,7 @@ def load_dataset(
     image_size: int | None = None,
     encoding: str | None = None,
 ) -> Dataset:
-    """Loads a built-in data set by name, a file, or a folder of images.
+    """Loads a built-in data set by name, a file, a folder of images, or a DataFrame.
 
     A built-in set is read from ``data_dir``, or else downloaded once into the user's cache. ``vocabulary``
     encodes text as a trained model expects. With ``labelled=False`` a file needs no labels, and any that
@@ -95,7 +104,10 @@ def load_dataset(
         image_size=image_size,
         encoding=encoding,
     )
-    data, form = read(source, request), form_of(source)
+    frame, source = (None, source) if isinstance(source, str | os.PathLike) else (source, _FRAME)
+    if frame is not None and not is_frame(frame):
+        raise DataError(f"Give a data set's name, a path or a DataFrame, not a {type(frame).__name__}.")
+    data, form = read(source, request, frame), form_of(source)
     # `warn_unused` skips these three, since the commands also use them in the loss and to resize batches.
     guesses_labels = labelled and form != "built-in"
     unused = {
@@ -126,12 +138,16 @@ def name_of(source: str | Path) -> str:
     return path.resolve().name if form == "images" else path.stem
 
 
-def read(source: str | Path, request: Request) -> Dataset:
-    form = form_of(source)
+def is_frame(data: object) -> bool:
+    return hasattr(type(data), "columns") and hasattr(data, "__arrow_c_stream__")
+
+
+def read(source: str | Path, request: Request, frame: Frame | None = None) -> Dataset:
+    form = form_of(source) if frame is None else "table"
     if form is None:
         raise _unknown(str(source))
     _require_same_form(source, form, request.like)
-    data = _read_form(source, form, request)
+    data = _read_form(source, form, request, frame)
     like = request.like
     if like and like.kind == "text" and form == "arrays" and data.info.kind == "array":  # token ids
         info = replace(data.info, kind="text", vocabulary=like.vocabulary, tokenizer=like.tokenizer)
@@ -146,13 +162,13 @@ def read(source: str | Path, request: Request) -> Dataset:
     )
 
 
-def _read_form(source: str | Path, form: Form, request: Request) -> Dataset:
+def _read_form(source: str | Path, form: Form, request: Request, frame: Frame | None) -> Dataset:
     # Arrow and Pillow are slow to import, so they are imported only when the data needs them.
     path = Path(os.path.expanduser(source))  # noqa: PTH111
     if form == "table":
         from onward.data.readers.tables import load_table
 
-        return load_table(path, request)
+        return load_table(path, request, frame)
     if form == "images":
         from onward.data.readers.folders import load_images
 

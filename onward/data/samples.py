@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from onward.data.augment import sample_bits
+from onward.data.targets import Target, arrays_in, map_arrays
 from onward.errors import DataError
 from onward.ir import Array
 
@@ -27,7 +28,7 @@ class Batch:
     """C-contiguous arrays of equal length. A single unnamed input has the key ``"x"``."""
 
     inputs: dict[str, Array]
-    target: Array | None
+    target: Target
 
     def __len__(self) -> int:
         return len(next(iter(self.inputs.values())))
@@ -52,7 +53,7 @@ class LazyRows:
 
 
 class Samples:
-    """Validated rows: one or more inputs, and perhaps a target. The inputs are not copied.
+    """Validated rows: one or more inputs, and perhaps a target, or a tuple or dict of targets.
 
     ``pixels`` names the inputs that hold 0..255 and become float32 in 0..1 batch by batch; other inputs
     pass through as they are. ``augmentation`` maps rows of the first input, with 64 random bits for each,
@@ -62,7 +63,7 @@ class Samples:
     def __init__(
         self,
         inputs: Array | Mapping[str, Array | LazyRows],
-        target: Array | None = None,
+        target: Target = None,
         *,
         pixels: Collection[str] = (),
         augmentation: Augmentation | None = None,
@@ -82,13 +83,12 @@ class Samples:
         self._augmentation = augmentation
         self._conversions: tuple[Conversion, ...] = ()
         self.read_as: DataInfo | None = None  # Set by `load_dataset`, and cleared by `map_inputs`.
-        self._target = None if target is None else checked_rows(target, "The target", text=raw)
+        self._target_augmentation: Augmentation | None = None
+        self._target = None if target is None else _checked_target(target, "The target", text=raw)
 
         lengths = {repr(name): len(rows) for name, rows in self._inputs.items()}
-        if self._target is not None:
-            lengths["the target"] = len(self._target)
-            if self._target.dtype.kind in "iu":
-                self._target = self._target.astype(np.int64, copy=False)
+        for number, array in enumerate(arrays_in(self._target), 1):
+            lengths["the target" if array is self._target else f"target {number}"] = len(array)
         check_lengths(lengths)
 
     def __len__(self) -> int:
@@ -103,7 +103,7 @@ class Samples:
         return list(self._inputs)
 
     @property
-    def target(self) -> Array | None:
+    def target(self) -> Target:
         return self._target
 
     def take(self, indices: ArrayLike, *, seed: int | None = None, epoch: int = 0) -> Batch:
@@ -111,14 +111,17 @@ class Samples:
         rows = np.asarray(indices, dtype=np.int64).reshape(-1)
         stored = rows if self._kept is None else self._kept[rows]
         inputs = {name: array[stored] for name, array in self._inputs.items()}
+        target = map_arrays(lambda array: array[rows], self._target)
         if self._augmentation is not None and seed is not None and len(rows):
-            first = next(iter(inputs))
-            inputs[first] = self._augmentation(inputs[first], sample_bits(seed, epoch, rows % len(self)))
+            first, bits = next(iter(inputs)), sample_bits(seed, epoch, rows % len(self))
+            inputs[first] = self._augmentation(inputs[first], bits)
+            if self._target_augmentation:
+                target = self._target_augmentation(target, bits)
         for name, array in inputs.items():
             inputs[name] = _unit_range(array) if name in self._pixels else np.ascontiguousarray(array)
         for convert in self._conversions:
             inputs = convert(inputs)
-        return Batch(inputs, None if self._target is None else np.ascontiguousarray(self._target[rows]))
+        return Batch(inputs, map_arrays(_for_batch, target))
 
     def head(self, n: int) -> "Samples":
         """The first ``n`` rows, or all of them if there are fewer."""
@@ -128,10 +131,15 @@ class Samples:
 
     def subset(self, rows: slice | Array) -> "Samples":
         kept = (np.arange(len(self)) if self._kept is None else self._kept)[rows]
-        return self._copy(_kept=kept, _target=None if self._target is None else self._target[rows])
+        return self._copy(_kept=kept, _target=map_arrays(lambda array: array[rows], self._target))
 
-    def with_target(self, target: Array) -> "Samples":
+    def with_target(self, target: Target) -> "Samples":
+        """Integers may be stored in a narrow type, as masks are. Batches widen them."""
         return self._copy(_target=target)
+
+    def with_augmentation(self, of_input: Augmentation, of_target: Augmentation | None = None) -> "Samples":
+        """Both get the same random bits for a row."""
+        return self._copy(_augmentation=of_input, _target_augmentation=of_target)
 
     def with_info(self, read_as: "DataInfo | None") -> "Samples":
         return self._copy(read_as=read_as)
@@ -145,6 +153,19 @@ class Samples:
         changed = copy.copy(self)
         vars(changed).update(changes)
         return changed
+
+
+def _checked_target(target: Target, what: str, *, text: bool) -> Target:
+    if isinstance(target, Mapping):
+        return {key: _checked_target(rows, f"{what} {key!r}", text=text) for key, rows in target.items()}
+    if isinstance(target, tuple) and target and all(getattr(rows, "ndim", 0) for rows in target):
+        return tuple(_checked_target(rows, f"{what} {n}", text=text) for n, rows in enumerate(target, 1))
+    rows = checked_rows(target, what, text=text)
+    return rows.astype(np.int64, copy=False) if rows.dtype.kind in "iu" else rows
+
+
+def _for_batch(target: Array) -> Array:
+    return np.ascontiguousarray(target, np.int64 if target.dtype.kind == "i" else None)
 
 
 def check_lengths(lengths: Mapping[str, int]) -> None:

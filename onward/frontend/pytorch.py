@@ -47,8 +47,8 @@ def _matched(ours: dict[str, Saved], theirs: dict[str, Any]) -> dict[str, Saved]
     for name, entry in matched.items():
         if tuple(theirs[name].shape) != entry.shape:
             raise ShapeError(
-                f"{name!r} is {list(entry.shape)} in the model, but {list(theirs[name].shape)} in the PyTorch "
-                "module. After `new_head`, give the module such a layer too."
+                f"{name!r} is {list(entry.shape)} in the model, but {list(theirs[name].shape)} in the "
+                "PyTorch module. After `new_head`, give the module such a layer too."
             )
         first = first_names.setdefault(id(theirs[name]), name)
         if first != name and not np.array_equal(matched[first].numpy(), entry.numpy(), equal_nan=True):

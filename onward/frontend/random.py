@@ -27,8 +27,9 @@ _BITS = 24  # that a float32 holds exactly
 def rand(*size: int | Sequence[int], dtype: DTypeLike = FLOAT32) -> Tensor:
     """Uniform in [0, 1)."""
     # Cut to the dtype's precision, since rounding could reach 1.
-    levels = 2 ** min(finfo(_float(dtype)).nmant + 1, _BITS)
-    return ((_uniform(integers(size)) * levels).floor() / levels).to(dtype)
+    levels: int = 2 ** min(finfo(_float(dtype)).nmant + 1, _BITS)  # type: ignore[no-untyped-call]
+    cut: Tensor = (_uniform(integers(size)) * levels).floor() / levels
+    return cut.to(dtype)
 
 
 def randn(*size: int | Sequence[int], dtype: DTypeLike = FLOAT32) -> Tensor:
@@ -53,16 +54,16 @@ def randint(
     dtype: DTypeLike = INT64,
 ) -> Tensor:
     """Whole numbers from `low` up to, but without, `high`. `randint(high, size)` starts at 0."""
-    if isinstance(high, Sequence):
-        low, high, size = 0, low, high
-    elif high is None:
+    if high is None or isinstance(high, Sequence):
+        size = size if high is None else high
         low, high = 0, low
     low, high = integers([low, high])
     if size is None or not 0 < high - low <= 2**32:
         raise ShapeError(f"randint takes a size and 1 to 2**32 values, not {size} and {low} to {high}.")
     # With 48 bits, the remainder favours no value noticeably.
     upper, lower = ((rand(size) * 2**_BITS).long() for _ in range(2))
-    return ((upper * 2**_BITS + lower) % (high - low) + low).to(dtype)
+    drawn: Tensor = (upper * 2**_BITS + lower) % (high - low) + low
+    return drawn.to(dtype)
 
 
 def randperm(n: int) -> Tensor:

@@ -96,7 +96,11 @@ class State(Tensor):
             trace.depend_on(self)
             self._was_seen = True
         with exclusive():
-            return self.variable.pull().astype(self.dtype)
+            return self.elements().astype(self.dtype)
+
+    def identity(self) -> Array:
+        """Numbers that tell these elements from any others."""
+        return self.elements()
 
     def assign(self, new: Tensor | ArrayLike) -> None:
         """Takes an array at once, and a tensor, inside a `forward`, with every training step."""
@@ -108,7 +112,7 @@ class State(Tensor):
         if array.shape != self.shape:
             raise ShapeError(f"An array of shape {list(array.shape)} does not fit {self!r}.")
         with exclusive():
-            if (self.frozen or self.is_view) and np.array_equal(self.variable.pull(), array):
+            if (self.frozen or self.is_view) and np.array_equal(self.elements(), array):
                 return
             self.make_writable()
             self.variable.write(array)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 from onward.errors import OnwardError, ShapeError, UnsupportedError
 from onward.ir import Array, Graph, TensorType, Value, array_of, constant, placeholder
 from onward.ir.bodies import inside_body
+from onward.ir.builder import elements_of
 from onward.ir.graph import NEXT
 from onward.ir.ops.random_mask import RandomKey
 from onward.ir.schema import RESHAPES
@@ -91,11 +92,17 @@ class Trace:
 
     @contextmanager
     def active(self) -> Iterator[Self]:
-        token = _active.set(self)
+        token, looking = _active.set(self), elements_of.set(self._look if self.eager else None)
         try:
             yield self
         finally:
             _active.reset(token)
+            elements_of.reset(looking)
+
+    def _look(self, value: Value) -> Array:
+        if inside_body():
+            raise UnsupportedError("inside a Loop, a Scan or an If, a shape must not depend on the data")
+        return self.array(value)
 
     def feed(self, name: str, type_: TensorType) -> Value:
         """A new input. It gets a suffix if `name` is taken."""

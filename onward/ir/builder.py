@@ -1,14 +1,18 @@
 """Adding nodes: `op.Relu(x)` for one output, `emit` for the general case."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 import numpy as np
 
-from onward.ir.inference import infer
+from onward.ir.inference import DynamicShapeError, infer, infer_from_data
 from onward.ir.schema import OWN_DOMAIN, RANDOM, default_attributes, plain, split_domain, type_variables
-from onward.ir.types import FLOAT32, INT64, DType, Shape, TensorType
+from onward.ir.types import FLOAT32, INT64, Array, DType, Shape, TensorType
 from onward.ir.value import Node, Operand, Value, constant
+
+# Set while ops run one by one, where a shape may depend on elements.
+elements_of: ContextVar[Callable[[Value], Array] | None] = ContextVar("elements_of", default=None)
 
 
 def emit(
@@ -29,7 +33,12 @@ def emit(
     if attrs:
         attributes = attributes | {key: plain(value) for key, value in attrs.items() if value is not None}
     if types is None:
-        types = infer(name, operands, attributes, outputs)
+        try:
+            types = infer(name, operands, attributes, outputs)
+        except DynamicShapeError:
+            if (look := elements_of.get()) is None:
+                raise
+            operands, types = infer_from_data(name, operands, attributes, outputs, look)
     return _add(name, operands, attributes, types)
 
 

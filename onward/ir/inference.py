@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -14,10 +15,11 @@ from onnx import helper
 
 from onward.errors import ShapeError, UnsupportedError
 from onward.ir.constants import array_of
+from onward.ir.ort import run_once
 from onward.ir.protos import node_proto
-from onward.ir.schema import OPSET, REDUCTIONS, schema_of
+from onward.ir.schema import IR_VERSION, OPSET, REDUCTIONS, schema_of
 from onward.ir.types import UNKNOWN, Array, TensorType
-from onward.ir.value import Value
+from onward.ir.value import Value, constant
 
 # The operands whose elements decide the shape of the result.
 SHAPE_OPERANDS: dict[str, tuple[int, ...]] = {
@@ -61,6 +63,29 @@ def infer(
             known.append((position, _freeze(array_of(operand))))
     types = tuple([None if value is None else value.type for value in inputs])
     return _infer(op, types, freeze_attributes(attrs) if attrs else (), tuple(known), outputs)
+
+
+def infer_from_data(
+    op: str,
+    inputs: Sequence[Value | None],
+    attrs: Mapping[str, Any],
+    outputs: int,
+    look: Callable[[Value], Array],
+) -> tuple[list[Value | None], Sequence[TensorType]]:
+    """Makes literals of the operands that decide shapes. If that is not enough, it runs the op."""
+    deciding = (1,) if op == "Compress" else SHAPE_OPERANDS.get(op, ())
+    operands = [x if x is None or n not in deciding else constant(look(x)) for n, x in enumerate(inputs)]
+    with suppress(DynamicShapeError):
+        return operands, infer(op, operands, attrs, outputs)
+    node = node_proto(op, [None if x is None else x.type for x in operands], attrs, outputs)
+    feeds = {name: look(x) for name, x in zip(node.input, operands, strict=True) if x is not None}
+    ports = [
+        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+        for n, a in feeds.items()
+    ]
+    graph = helper.make_graph([node], op, ports, list(map(helper.make_empty_tensor_value_info, node.output)))
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
+    return operands, [TensorType(array.dtype, array.shape) for array in run_once(model, feeds)]
 
 
 @lru_cache(maxsize=8192)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from onward.training.feeds import BatchFeed, Feed, RowFeed, rows_or_batches
 from onward.training.metrics import Metric
 from onward.training.metrics.meter import Meter
 from onward.training.preparation.card import card_of
-from onward.training.preparation.stored import rows_to_score
+from onward.training.preparation.stored import read_if_frame, rows_to_score
 from onward.training.score import FIELDS, Evaluation, Score
 from onward.training.step.batch import HostBatch
 from onward.training.step.lazy_result import score_of
@@ -78,6 +78,7 @@ def evaluate(
     metrics: Sequence[Metric],
     info: DataInfo | None = None,
 ) -> Evaluation:
+    data = read_if_frame(data, stepper.model, stepper.loss)
     info = info or info_of(data)
     if isinstance(data, Dataset):
         data = rows_to_score(data, stepper.model)
@@ -118,10 +119,11 @@ def score_feed(
         for x, y, _ in feed.epoch():
             if count_rows(inputs_of(stepper.model, x)):
                 score, batches = score + score_batch(stepper, x, y, meter, read), batches + 1
-    *sums, batches = stepper.world.sum(np.array([*astuple(score), batches], np.float64)).tolist()
-    if not batches:
+    shares = stepper.world.share([batches, *astuple(score + Score())])
+    if not any(share[0] for share in shares):
         raise DataError("Every batch of the data to score is empty. Give at least one row.")
-    return Evaluation(*sums, metrics=meter.read(stepper.world) if meter else {})
+    sums = astuple(sum((Score(*share[1:]) for share in shares), Score()))
+    return replace(Evaluation(*sums), metrics=meter.read(stepper.world) if meter else {})
 
 
 def score_batch(
@@ -131,7 +133,7 @@ def score_batch(
         return stepper.score(x, y, read)
     batch = HostBatch.of(stepper.model, x, y)
     result, seen = stepper.observe(batch, meter.observer)
-    meter.add(score := read(result), seen, batch.target)
+    meter.add(score := stepper.read_score(result, read), seen, batch.target)
     return score
 
 
@@ -148,7 +150,7 @@ def inference_batch_size(samples: Samples, ranks: int = 1) -> int:
 def check_fit(stepper: Stepper, samples: Samples, rows: int, meter: Meter | None = None) -> Score:
     """Scores a batch with the lowest and highest labels, so that unsuitable data fails before training."""
     extremes = [0]
-    if samples.target is not None and samples.target.dtype.kind == "i":
+    if isinstance(samples.target, np.ndarray) and samples.target.dtype.kind == "i":
         labels = samples.target.reshape(len(samples), -1)
         extremes = [int(labels.max(axis=1).argmax()), int(labels.min(axis=1).argmin())]
     batch = samples.take(np.resize(extremes, rows))

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onward.data import Batch, Samples, batches
+from onward.data.targets import Target, arrays_in, map_arrays
 from onward.errors import DataError, warn
+from onward.frontend.imported.model import ImportedModel
 from onward.frontend.nn.module import Module, input_names, takes_raw_data
 from onward.frontend.tensor import as_array
 from onward.frontend.tensor.pytorch import is_from_torch
@@ -17,6 +19,7 @@ from onward.runtime import World
 from onward.training.preparation.stored import prepared_for
 from onward.training.score import Score
 from onward.training.signals import LoaderStopped, is_stopping
+from onward.training.step.batch import as_targets, has_several
 from onward.training.step.stepper import Stepper
 
 _TARGET_KEYS = ("y", "target", "label", "labels")
@@ -29,7 +32,7 @@ class RankBatch(NamedTuple):
     """One rank's batch. `end` is the position in the epoch that all ranks have reached after it."""
 
     x: Any
-    y: Array | None
+    y: Target
     end: int
 
 
@@ -71,7 +74,7 @@ class RowFeed:
         """The number of rows, and a hash of a few of them that identifies the data."""
         rows = len(self.samples)
         batch = self.samples.take(np.linspace(0, rows - 1, _FINGERPRINT_ROWS).astype(np.int64))
-        arrays = [array for array in (*batch.inputs.values(), batch.target) if array is not None]
+        arrays = arrays_in([batch.inputs, batch.target])
         # Rounded, so that a last digit that depends on the machine does not count.
         with np.errstate(over="ignore"):
             rounded = [array if array.dtype.kind in "SU" else array.astype(np.float16) for array in arrays]
@@ -96,10 +99,10 @@ class BatchFeed:
             end += len(turn)
             x, y = split_batch(turn[min(rank, len(turn) - 1)])
             if rank >= len(turn):
-                x, y = _map_arrays(lambda a: a[:0], x), None if y is None else y[:0]
+                x, y = map_arrays(lambda array: array[:0], (x, y))
             if self._hold:
                 self._held.append(RankBatch(x, y, end))
-                self.held_bytes += sum(array.nbytes for array in _arrays_in(x))
+                self.held_bytes += sum(array.nbytes for array in arrays_in(x))
             yield RankBatch(x, y, end)
         if not end:
             raise DataError(_NO_BATCHES)
@@ -137,7 +140,7 @@ class BatchFeed:
     def _require_one_order(self, first: Any) -> None:
         """Compares the targets if there are any, since inputs may be augmented at random."""
         x, y = split_batch(first)
-        content = b"".join(array.tobytes() for array in (_arrays_in(x) if y is None else [y]))
+        content = b"".join(array.tobytes() for array in arrays_in(x if y is None else y))
         if len(set(self._world.share(short_digest(content)))) > 1:
             raise DataError(
                 "The ranks get different batches from the data. Each must get all of them in one order, and "
@@ -170,12 +173,11 @@ def rows_or_batches(data: Any, model: Module) -> Samples | Iterable[Any]:
         return prepared_for(model, data)
     if (tensors := _tensors_of(data)) is not None:
         data = split_batch(tensors)
-    pair = isinstance(data, tuple | list) and len(data) == 2 and (data[1] is None or _is_array(data[1]))
-    if pair or isinstance(data, Mapping) or _is_array(data):
+    if _is_pair(data, model) or isinstance(data, Mapping) or _is_array(data):
         x, y = split_batch(data)
         if isinstance(x, tuple):
             x = _by_name(x, model)
-        names_classes = y is not None and y.dtype.kind in "OUS" and bool(getattr(model, "classes", None))
+        names_classes = _is_array(y) and y.dtype.kind in "OUS" and bool(getattr(model, "classes", None))
         return Samples(x, y, raw=names_classes or takes_raw_data(model))
     if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise DataError(f"The data is a {type(data).__name__}. Give {_FORMS}. `load_dataset` reads files.")
@@ -192,7 +194,7 @@ def short_digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
 
 
-def split_batch(batch: Any) -> tuple[Any, Array | None]:
+def split_batch(batch: Any) -> tuple[Any, Target]:
     """The inputs and the target. Of a sequence, the last item is the target."""
     x: Any
     if isinstance(batch, Batch):
@@ -208,7 +210,19 @@ def split_batch(batch: Any) -> tuple[Any, Array | None]:
         x, y = batch, None
     else:
         raise DataError(f"A batch of the data is a {type(batch).__name__}. Give {_FORMS}.")
-    return _map_arrays(as_array, x), None if y is None else as_array(y)
+    return _as_arrays(x), as_targets(y)
+
+
+def _is_pair(data: Any, model: Module) -> bool:
+    """Whether it is `(x, y)`, and not two batches, which are alike in form."""
+    if not (isinstance(data, tuple | list) and len(data) == 2):
+        return False
+    x, y = data
+    if not has_several(y):
+        return y is None or _is_array(y)
+    if isinstance(x, tuple | list) and isinstance(y, tuple | list):
+        return isinstance(model, ImportedModel) and len(x) == len(input_names(model)) > 1
+    return not (isinstance(x, Mapping) and isinstance(y, Mapping) and x.keys() & y.keys())
 
 
 def _tensors_of(data: Any) -> tuple[Array, ...] | None:
@@ -232,16 +246,12 @@ def _by_name(arrays: tuple[Array, ...], model: Module) -> dict[str, Array]:
     return dict(zip(names, arrays, strict=False))
 
 
-def _map_arrays(function: Any, x: Any) -> Any:
+def _as_arrays(x: Any) -> Any:
     if isinstance(x, Mapping):
-        return {name: function(item) for name, item in x.items()}
+        return {name: as_array(item) for name, item in x.items()}
     # A DataLoader turns a tuple of inputs into a list.
     several = isinstance(x, tuple) or (isinstance(x, list) and all(map(_is_array, x)))
-    return tuple(map(function, x)) if several else function(x)
-
-
-def _arrays_in(x: Any) -> Iterable[Array]:
-    return x.values() if isinstance(x, Mapping) else x if isinstance(x, tuple) else [x]
+    return tuple(map(as_array, x)) if several else as_array(x)
 
 
 def _is_array(item: Any) -> bool:

@@ -25,7 +25,7 @@ from onward.training.loop import Loop
 from onward.training.metrics import ACCURACY
 from onward.training.metrics.meter import Meter
 from onward.training.plan import Plan, no_accuracy
-from onward.training.preparation.stored import note_training
+from onward.training.preparation.stored import note_training, read_if_frame
 from onward.training.progress import Metrics
 from onward.training.recipe.convention import store_convention
 from onward.training.report import Report
@@ -55,7 +55,8 @@ def fit(
     for option in ("resume", "tensorboard"):
         if getattr(plan, option) and out is None:
             raise OnwardError(f"`{option}` needs `out`, the folder of the run.")
-    given = data
+    given = data = read_if_frame(data, stepper.model, stepper.loss)
+    val = read_if_frame(val, stepper.model, stepper.loss, info_of(given))
     if isinstance(data, Dataset):
         data, val = data.train, data.val if val is None else val
     if isinstance(val, Dataset):
@@ -64,6 +65,8 @@ def fit(
         raise DataError("An iterator is used up by one epoch. Give a list or a loader, or set epochs=1.")
 
     stepper.flush()
+    if plan.callbacks:
+        stepper.measure_gradient_norm()
     quiet = not verbose or stepper.world.global_rank > 0
     if isinstance(stepper.optimizer, FineTune) and isinstance(data, Samples):
         earlier = RunFolder(out).notes(stepper.world) if out is not None and plan.resume else {}
@@ -76,6 +79,7 @@ def fit(
     if stepper.world.world_size > 1:
         facts = {"the data": train.describe(), "the held-out data": held_out and held_out.describe()}
         settings = {name: str(value) for name, value in vars(plan).items()}
+        settings["callbacks"] = str(bool(plan.callbacks))
         require_same(stepper.world, facts | settings | {"having a folder to write to": out is not None})
     run = None
     if out is not None:
@@ -104,7 +108,7 @@ def _checked_meter(
     """Scores a batch of each split, so that data or metrics that do not suit fail before training."""
     if val is None and (asked := [m.name for m in plan.metrics if not m.optional and m.name != "accuracy"]):
         warn(f"There are no held-out rows for {', '.join(asked)}. Give --val or --val-split (`val=`).")
-    meter = val and meter_for(stepper, val, plan.metrics, info)
+    meter = meter_for(stepper, val, plan.metrics, info) if val else None
     splits = [feed.samples for feed in (val, train) if isinstance(feed, RowFeed)]
     for samples in splits:
         # Use the batch size of the evaluation, which then reuses this compilation.

@@ -12,6 +12,7 @@ import numpy as np
 
 from onward.errors import OnwardError, OnwardWarning
 from onward.frontend.optim import FineTune
+from onward.training.callbacks import Event
 from onward.training.checkpoint.run import Run
 from onward.training.checkpoint.snapshot import MODEL, Arrays, capture, first_non_finite, stored_state
 from onward.training.display import Display
@@ -24,6 +25,7 @@ from onward.training.progress import Metrics, Progress
 from onward.training.recipe import fine_tuning
 from onward.training.score import Score
 from onward.training.signals import LoaderStopped, StopRequest, stop_for
+from onward.training.step.average import install_average
 from onward.training.step.lazy_result import LateScore
 from onward.training.step.stepper import Stepper
 from onward.training.verdict import Verdict
@@ -31,6 +33,10 @@ from onward.training.verdict import Verdict
 # A failed step is replayed from the last snapshot, so these bound the wait and the batches that are held.
 _SNAPSHOT_SECONDS, _HELD_BYTES = 20, 1 << 26
 _EXPORT_SECONDS = 60
+
+
+class _StoppedByCallback(Exception):
+    pass
 
 
 class Loop:
@@ -92,6 +98,12 @@ class Loop:
                     stepper.rewind(stepper.updates)  # drops the unfinished update
                     self._checkpoint(save=True)
                     self._interrupt()
+                except _StoppedByCallback:
+                    self._display.say(f"A callback has stopped the run after step {progress.updates}.")
+                    stepper.flush()
+                    stepper.epochs = progress.order
+                    self._deliver_model()
+                    return progress.history
             self._finish(verdict)
         return progress.history
 
@@ -117,9 +129,26 @@ class Loop:
             self._check_finite()
             self._stepper.flush()  # afterwards all ranks hold the same model
             self._display.evaluating()
-            val = score_feed(self._stepper, self._val, confusion, self._meter) if self._val else None
+            with self._stepper.averaged():
+                val = score_feed(self._stepper, self._val, confusion, self._meter) if self._val else None
         self._count_time()
-        self._end_epoch(progress.end_epoch(val), confusion)
+        score, metrics = progress.score, progress.end_epoch(val)
+        self._end_epoch(metrics, confusion)
+        if self._notify(score, metrics):
+            raise _StoppedByCallback
+
+    def _notify(self, score: Score, metrics: Metrics | None = None) -> bool:
+        """Calls the callbacks, and returns whether one of them, on any rank, asks to stop."""
+        stepper, norm = self._stepper, self._stepper.state.gradient_norm
+        if norm is None or not self._plan.callbacks:
+            return False
+        epoch, rate = len(self._progress.history) + (metrics is None), stepper.state.learning_rate.numpy()
+        event = Event(
+            epoch, stepper.updates, score.loss, score.terms, float(rate), float(norm.numpy()), metrics
+        )
+        for callback in self._plan.callbacks:
+            callback(event)
+        return any(self._world.share(event.stops))
 
     def _after_update(self, score: Score) -> None:
         now, progress = time.monotonic(), self._progress
@@ -134,10 +163,13 @@ class Loop:
         if not math.isfinite(known.total):
             self._raise_diverged()
         self._display.advance(now, progress.position, known)
-        if stop or save or snapshot:
-            self._checkpoint(save=bool(stop or save))
+        called_off = self._notify(score)
+        if stop or save or snapshot or called_off:
+            self._checkpoint(save=bool(stop or save or called_off))
         if stop:
             self._interrupt()
+        if called_off:
+            raise _StoppedByCallback
 
     def _checkpoint(self, *, save: bool) -> None:
         self._check_finite()
@@ -154,7 +186,7 @@ class Loop:
         progress.kept_epoch = metrics["epoch"] if improved else progress.kept_epoch
         self._take_snapshot()
         if improved:
-            self._best = self._snapshot_weights()
+            self._best = self._delivered_weights()
         is_kept = improved or not self._plan.keep_best
         if self._run and is_kept:
             self._run.report.keep(metrics["epoch"], confusion.cells(self._world))
@@ -165,7 +197,8 @@ class Loop:
         if self._run and metrics["epoch"] < self._plan.epochs:
             due = time.monotonic() - self._run.exported_at > _EXPORT_SECONDS
             if self._world.share(due)[0] and is_kept:
-                self._run.export(self._example)
+                with self._stepper.averaged():
+                    self._run.export(self._example)
             if any(self._world.share(self._stop.signal)):
                 self._interrupt()
 
@@ -185,6 +218,8 @@ class Loop:
 
     def _deliver_model(self) -> None:
         """Leaves the weights that the user asked for in the model, and in the run's folder."""
+        if self._stepper.state.ema:
+            install_average(self._stepper.state.slots)
         if self._plan.keep_best and self._best:
             for name, state in stored_state(self._stepper.state).items():
                 if name in self._best:
@@ -205,6 +240,13 @@ class Loop:
 
     def _snapshot_weights(self) -> Arrays:
         return {name: array for name, array in self._snapshot.items() if name.startswith(MODEL)}
+
+    def _delivered_weights(self) -> Arrays:
+        if not self._stepper.state.ema:
+            return self._snapshot_weights()
+        with self._stepper.averaged():
+            stored = stored_state(self._stepper.state)
+            return {name: stored[name].numpy() for name in self._snapshot_weights()}
 
     def _save(self) -> None:
         if self._run:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from onward.errors import OnwardError
+from onward.training.callbacks import Listener
 from onward.training.metrics import ACCURACY, Metric, find_metrics
 from onward.training.metrics.formulas import FORMULAS
 from onward.training.progress import Metrics
@@ -24,6 +25,7 @@ class Plan:
     monitor: str | None
     tensorboard: bool = False
     metrics: tuple[Metric, ...] = ()
+    callbacks: tuple[Listener, ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size") + (() if self.patience is None else ("patience",)):

@@ -32,8 +32,10 @@ class Progress:
             "epoch": len(self.history) + 1,
             "train_loss": self.score.loss,
             "train_accuracy": self.score.accuracy,
+            **{f"train_loss_{name}": value for name, value in self.score.terms.items()},
             "val_loss": val.loss if val else None,
             "val_accuracy": val.accuracy if val else None,
+            **{f"val_loss_{name}": value for name, value in (val.terms if val else {}).items()},
             **{f"val_{name}": value for name, value in (val.metrics if val else {}).items()},
             "seconds": round(self.seconds, 3),
         }

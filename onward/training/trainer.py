@@ -1,6 +1,8 @@
 """The public face of training."""
 
 import os
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from onward.backends import BackendChoice, find_device
@@ -8,13 +10,14 @@ from onward.errors import OnwardError
 from onward.frontend.inference import call_as_trained
 from onward.frontend.jit import Jit
 from onward.frontend.jit.fingerprint import Fingerprint
-from onward.frontend.losses import Loss, find_loss
+from onward.frontend.losses import LossLike, find_loss
 from onward.frontend.nn.module import Module
 from onward.frontend.optim import Optimizer
 from onward.frontend.tensor.pytorch import is_from_torch
 from onward.ir.types import FLOAT16
 from onward.passes import MemoryPlan
 from onward.runtime import count_threads, current_world, exclusively, explaining_out_of_memory
+from onward.training.callbacks import Listener, find_callbacks
 from onward.training.evaluation import evaluate
 from onward.training.exchange.dist_option import DEFAULT_SPARS, FP32, find_dist_option
 from onward.training.exchange.ranks import RankExchange, RankOptions
@@ -37,7 +40,7 @@ class Trainer:
     def __init__(
         self,
         model: Module,
-        loss: str | Loss,
+        loss: LossLike,
         optimizer: Optimizer,
         *,
         accumulate: int = 1,
@@ -52,6 +55,7 @@ class Trainer:
         dist_option: str = FP32,
         spars: float = DEFAULT_SPARS,
         sync_batchnorm: bool = False,
+        ema: float | None = None,
     ) -> None:
         if not isinstance(model, Module):
             raise OnwardError(
@@ -61,6 +65,8 @@ class Trainer:
             raise OnwardError(f"The optimizer is a {_kind(optimizer)}. Pass one from `onward.optim`.")
         if accumulate < 1:
             raise OnwardError(f"accumulate must be at least 1, not {accumulate}.")
+        if ema is not None and not 0 < ema < 1:
+            raise OnwardError(f"ema is a decay between 0 and 1, such as 0.999, not {ema}.")
         if not graph and str(device).lower().startswith("cuda"):
             raise OnwardError("Op by op, a step runs on the CPU only. Leave out --no-graph (`graph=False`).")
         world, dtype = current_world(), find_precision(precision)
@@ -71,7 +77,7 @@ class Trainer:
         )
         warn_if_emulated(dtype, choice.backend)
         # bfloat16 has the range of float32, and needs no loss scale.
-        state = TrainingState(model, seed, scales_loss=dtype == FLOAT16)
+        state = TrainingState(model, seed, scales_loss=dtype == FLOAT16, ema=ema)
         tracer = StepTracer(state, find_loss(loss), optimizer, dtype, choice)
         jit = Jit(
             choice,
@@ -108,7 +114,7 @@ class Trainer:
         return self._stepper.optimizer
 
     def step(self, x: Any, y: Any = None) -> float:
-        """Trains on one batch and returns its mean loss. `x` is an array, a tuple or a dict by input name."""
+        """Trains on one batch and returns its mean loss. `x` and `y` are each an array, a tuple or a dict."""
         return self._stepper.step(x, y, loss_of, accuracy=False)
 
     def flush(self) -> None:
@@ -117,6 +123,12 @@ class Trainer:
         Across ranks, all of them then hold the same model.
         """
         self._stepper.flush()
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Inside `with`, the model holds the moving average of its weights. `fit` leaves it there itself."""
+        if not self._stepper.state.ema:
+            raise OnwardError("This trainer keeps no average of the weights. Give it `ema=0.999`.")
+        return self._stepper.averaged()
 
     def fit(
         self,
@@ -135,8 +147,9 @@ class Trainer:
         tensorboard: bool = False,
         verbose: bool = True,
         metrics: MetricsLike = None,
+        callbacks: Listener | Iterable[Listener] | None = None,
     ) -> list[Metrics]:
-        """Trains on a Dataset, Samples, `(x, y)` or an iterable of batches. Returns each epoch's metrics.
+        """Trains on a Dataset, Samples, a DataFrame, `(x, y)` or batches. Returns each epoch's metrics.
 
         `val` is scored after each epoch, and defaults to a Dataset's held-out rows. The folder `out` gets the
         model, the metrics, a report, and a checkpoint after each epoch and every `checkpoint_every` seconds.
@@ -152,6 +165,7 @@ class Trainer:
             monitor,
             tensorboard,
             find_metrics(metrics),
+            find_callbacks(callbacks),
         )
         return fit(self._stepper, data, val, plan, out, verbose=verbose)
 

@@ -5,6 +5,7 @@ from collections import deque
 
 import numpy as np
 
+from onward.data.targets import Target
 from onward.frontend.imported.pretrained import moving_statistics
 from onward.frontend.nn.module import host_target
 from onward.frontend.optim import FineTune
@@ -49,11 +50,11 @@ class Verdict:
             self._watched = RowFeed(rows.subset(drawn), size, stepper.world)
             self._start = score_feed(stepper, self._watched, meter=meter)
 
-    def observe(self, target: Array | None, score: Score) -> None:
+    def observe(self, target: Target, score: Score) -> None:
         """Called after each update, with the target of one of its batches."""
         if self._watched is None:
             self._start = self._start or score
-            if target is not None:
+            if isinstance(target, np.ndarray):
                 self._recent.append(target.copy())
 
     def failure(self, progress: Progress, epoch: Metrics) -> str | None:
@@ -78,7 +79,7 @@ class Verdict:
         if feed is None and len({target.shape[1:] for target in self._recent}) == 1:
             return host_target(self._stepper.model, np.concatenate([np.atleast_1d(y) for y in self._recent]))
         target = feed and feed.samples.target
-        return None if target is None else host_target(self._stepper.model, target)
+        return host_target(self._stepper.model, target) if isinstance(target, np.ndarray) else None
 
     def _no_better(self, targets: Array | None, loss: float, accuracy: float | None) -> str | None:
         """Says how the model fails to beat a constant answer, if it does."""

@@ -12,6 +12,7 @@ from onward.frontend.export import export
 from onward.frontend.grad import grad
 from onward.frontend.imported.files.saving import writing
 from onward.frontend.imported.model import ImportedModel
+from onward.frontend.imported.quantized.grid import Master
 from onward.frontend.weights import save_weights
 from onward.training.display import plain_console
 from onward.training.preparation.card import Card
@@ -58,14 +59,14 @@ def _warn_unused(source: ModelSource, *, has_data: bool, weights_alone: bool) ->
 def write_gradient(
     source: str, wrt: Sequence[str] | None, of: Sequence[str] | None, shapes: Sequence[str], out: Path | None
 ) -> None:
-    """Without `wrt`, it differentiates with respect to every trainable weight."""
+    """Without `wrt`, it differentiates with respect to every trainable float weight."""
     path = model_file(source)
     out = out or Path(f"{path.stem}.grad.onnx")
     _refuse_overwrite(path, out)
-    names = wrt or [name for name, _ in ImportedModel(path).named_parameters()]
+    names = wrt or [name for name, p in ImportedModel(path).named_parameters() if not isinstance(p, Master)]
     if not names:
         raise OnwardError(f"{path} has no trainable weights. Name an input with --wrt.")
-    gradient = grad(path, names, of or None, dict(map(_parse_shape, shapes)))
+    gradient = grad(path, names, of or None, dict(map(parse_shape, shapes)))
     with writing(out) as file:
         file.write(gradient.SerializeToString())
     inputs, outputs = (
@@ -74,7 +75,7 @@ def write_gradient(
     plain_console().print(f"Wrote {out}. It takes {inputs}, and returns {outputs}.")
 
 
-def _parse_shape(text: str) -> tuple[str, list[int]]:
+def parse_shape(text: str) -> tuple[str, list[int]]:
     name, _, listed = text.rpartition("=")
     sizes = listed.strip("[]() ").replace("x", " ").replace(",", " ").split()
     if not name or not all(size.isdecimal() for size in sizes):

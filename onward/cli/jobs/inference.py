@@ -52,7 +52,7 @@ def evaluate(options: EvalOptions) -> None:
     rows = objective.task.prepare(data.val or data.train, model, card, options.data)
     rows = rows.head(reading.limit or len(rows))
     trainer = Trainer(
-        objective.task.wrap(model, card),
+        objective.task.wrap(model.freeze(), card),  # frozen weights are not copied
         objective.make_loss(),
         SGD(),
         precision=options.precision,

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from onward.cli.jobs import summary
@@ -13,12 +14,14 @@ from onward.frontend.imported.model import ImportedModel
 from onward.frontend.nn.module import listed
 from onward.training.display import plain_console
 
-_WIDEST_NAME = 60
+_WIDEST_NAME, _MOST_LISTED = 60, 40
 
 
-def report(source: str, tuning: ModelOptions, *, as_json: bool) -> None:
+def report(
+    source: str, tuning: ModelOptions, shapes: Mapping[str, Sequence[int]], *, as_json: bool, show_all: bool
+) -> None:
     path, console = model_file(source), plain_console()
-    found = inspect(tune(ImportedModel(path, tuning.cut or None), tuning))
+    found = inspect(tune(ImportedModel(path, tuning.cut or None), tuning), shapes=shapes)
     if as_json:
         weights = [asdict(weight) | {"trainable": weight.trainable} for weight in found.weights]
         console.print(
@@ -29,11 +32,21 @@ def report(source: str, tuning: ModelOptions, *, as_json: bool) -> None:
     lines = [
         ("file", f"{path}: {found.nodes:,} nodes, {opsets}, from {found.producer or 'an unnamed producer'}")
     ]
-    lines += [("input", f"{port.name}: {port}") for port in found.inputs]
-    lines += [("output", f"{port.name}: {port}") for port in found.outputs]
+    most = None if show_all else _MOST_LISTED
+    for title, ports in (("input", found.inputs), ("output", found.outputs)):
+        lines += [
+            (title, text) for text in _first([f"{port.name}: {port}" for port in ports], most and most // 4)
+        ]
     lines += [("classes", listed(map(str, found.classes)))] if found.classes else []
+    console.print(printable("\n".join([*_verdict(found), ""])))
     summary.show(console, lines)
-    console.print(printable("\n".join(["", *_weight_lines(found.weights), "", *_verdict(found)])))
+    console.print(printable("\n".join(["", *_first(_weight_lines(found.weights), most)])))
+
+
+def _first(lines: list[str], most: int | None) -> list[str]:
+    if most is None or len(lines) <= most + 1:
+        return lines
+    return [*lines[:most], f"and {len(lines) - most:,} more; --all lists them"]
 
 
 def _weight_lines(weights: list[WeightInfo]) -> list[str]:
@@ -55,6 +68,6 @@ def _status(weight: WeightInfo) -> str:
 def _verdict(found: Inspection) -> list[str]:
     lines = [f"Note: {warning}" for warning in found.warnings]
     if not found.trainable:
-        return [*lines, "It cannot be trained:", *(f"- {obstacle}" for obstacle in found.obstacles)]
+        return ["It cannot be trained:", *(f"- {obstacle}" for obstacle in found.obstacles), *lines]
     sizes = [math.prod(weight.shape) for weight in found.weights if weight.trainable]
-    return [*lines, f"It can be trained: {sum(sizes):,} parameters in {len(sizes)} tensors."]
+    return [f"It can be trained: {sum(sizes):,} parameters in {len(sizes)} tensors.", *lines]

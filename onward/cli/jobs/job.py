@@ -100,7 +100,9 @@ def set_up(options: TrainOptions, *, automatic: bool) -> Job:
     pretrained = source.is_pretrained if automatic and not step.tuning.weights else None
     metrics = objective.metrics(options.metrics, data.info)
     companions = source.companions(task, card)
-    return Job(name, trainer, ready, card, size, epochs, lines, folder, notes, pretrained, metrics, companions)
+    return Job(
+        name, trainer, ready, card, size, epochs, lines, folder, notes, pretrained, metrics, companions
+    )
 
 
 def _run_folder(name: str, run: RunOptions) -> Path:
@@ -167,6 +169,7 @@ def _make_trainer(model: Module, loss: Loss, optimizer: Optimizer, options: Trai
         dist_option=ranks.dist_option,
         spars=ranks.spars,
         sync_batchnorm=ranks.sync_batchnorm,
+        ema=options.ema,
     )
 
 

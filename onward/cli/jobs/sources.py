@@ -216,8 +216,8 @@ def model_file(source: str, builtin: Collection[str] = ()) -> Path:
 
 def tune(model: Module, options: ModelOptions, shape: Shaper | None = None) -> Module:
     """Changes the structure, loads weights, freezes, and then adds adapters. A new head always trains."""
-    if options.lora_alpha is not None and options.lora is None:
-        raise OnwardError("--lora-alpha needs --lora, the rank.")
+    if (options.lora_alpha is not None or options.lora_on) and options.lora is None:
+        raise OnwardError(f"--lora-{'on' if options.lora_on else 'alpha'} needs --lora, the rank.")
     imported = model if isinstance(model, ImportedModel) else None
     if imported:
         _restructure(imported, options, shape)
@@ -234,7 +234,7 @@ def tune(model: Module, options: ModelOptions, shape: Shaper | None = None) -> M
     for pattern in (*(options.unfreeze or ()), *(new_head_of(imported) if imported else ())):
         model.unfreeze(pattern)
     if imported and options.lora:
-        imported.add_lora(options.lora, alpha=options.lora_alpha)
+        imported.add_lora(options.lora, options.lora_on or "*", alpha=options.lora_alpha)
     return model
 
 

@@ -103,6 +103,6 @@ def _share_truncated(samples: Samples) -> float:
     return 0 if mask is None else float(mask.all(axis=1).mean())
 
 
-def _first_names(names: Sequence[str], hint: str = " (`onward inspect` lists all)") -> str:
+def _first_names(names: Sequence[str], hint: str = " (`onward inspect --all` lists all)") -> str:
     rest = len(names) - _NAMES_SHOWN
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more{hint}" if rest > 0 else "")

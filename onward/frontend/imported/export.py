@@ -6,11 +6,13 @@ from onward.frontend.imported.analysis.randomness import find_drops
 from onward.frontend.imported.analysis.results import Analysis
 from onward.frontend.imported.analysis.structure import data_inputs, operand, origin
 from onward.frontend.imported.files.tensors import Payload, all_graphs, clone, description, replace_payloads
+from onward.frontend.imported.surgery.branches import branch_of, with_branches
 from onward.frontend.imported.surgery.editing import remove_unused
 
 
 def with_current_weights(file: Analysis) -> onnx_ir.Model:
-    weights = {id(weight.payload): weight for weight in file.weights if weight.holder is not None}
+    branched = {weight: adapter for weight in file.weights if (adapter := branch_of(weight))}
+    weights = {id(w.payload): w for w in file.weights if w.holder is not None and w not in branched}
 
     def updated(payload: Payload) -> Payload:
         if id(payload) not in weights:
@@ -22,6 +24,7 @@ def with_current_weights(file: Analysis) -> onnx_ir.Model:
         return onnx_ir.LazyTensor(lambda: onnx_ir.Tensor(current()), **description(payload))
 
     model = clone(file.model if file.drops else file.original)
+    model = with_branches(model, branched) if branched else model
     _remove_stochastic_depth(model.graph)
     replace_payloads(model, updated)
     for graph in all_graphs(model):

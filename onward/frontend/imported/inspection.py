@@ -1,6 +1,6 @@
 """What a file holds and whether it can be trained, as plain data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onward.errors import OnwardError
@@ -14,6 +14,7 @@ from onward.frontend.imported.labels import Labels
 from onward.frontend.imported.model import ImportedModel, analysis_of
 from onward.frontend.imported.surgery.lora import LowRank
 from onward.frontend.imported.surgery.sharing import Tied
+from onward.frontend.nn.module import listed
 from onward.ir import Shape
 from onward.runtime import exclusively, explaining_out_of_memory
 
@@ -40,7 +41,7 @@ class Inspection:
     inputs: list[Port]
     outputs: list[Port]
     classes: Labels | None
-    weights: list[WeightInfo]  # every floating-point tensor of the file
+    weights: list[WeightInfo]  # every floating-point or quantised tensor of the file
     warnings: list[str]
     obstacles: list[str]
 
@@ -51,12 +52,31 @@ class Inspection:
 
 @exclusively
 @explaining_out_of_memory()
-def inspect(source: Source, *, outputs: str | Sequence[str] | None = None) -> Inspection:
-    """Takes what `load` takes, or what it returned. Only an unreadable or too large file raises an error."""
+def inspect(
+    source: Source,
+    *,
+    outputs: str | Sequence[str] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> Inspection:
+    """Takes what `load` takes, or what it returned. Only an unreadable or too large file raises an error.
+
+    `shapes` has the sizes of inputs with dynamic axes. For the others, several sizes are tried.
+    """
     if isinstance(source, ImportedModel) and outputs is not None:
         raise OnwardError("This model is loaded already. Pass `outputs` to `load` instead.")
     file = analysis_of(source if isinstance(source, ImportedModel) else ImportedModel(source, outputs))
-    trial, model = Trial(file), file.original
+    ports = {port.name: port for port in file.inputs}
+    for name, shape in (shapes or {}).items():
+        if name not in ports:
+            raise OnwardError(f"The model has no input {name!r}. Its inputs are {listed(ports)}.")
+        declared = ports[name].shape or shape
+        if len(declared) != len(shape) or any(
+            isinstance(a, int) and a != b for a, b in zip(declared, shape, strict=True)
+        ):
+            raise OnwardError(
+                f"The input {name!r} is {ports[name]}, which the shape {list(shape)} does not fit."
+            )
+    trial, model = Trial(file, shapes or {}), file.original
     return Inspection(
         producer=f"{model.producer_name or ''} {model.producer_version or ''}".strip(),
         opsets={domain or "ai.onnx": version for domain, version in model.opset_imports.items()},
@@ -76,4 +96,6 @@ def _describe(weight: Weight) -> WeightInfo:
         reason += f", through adapters of rank {weight.holder.a.shape[0]}"
     elif isinstance(weight.holder, Tied):
         reason += ", tied to another weight"
-    return WeightInfo(weight.name, str(weight.dtype), weight.stored.shape, role, not weight.trains, reason)
+    return WeightInfo(
+        weight.name, str(weight.dtype), (weight.grid or weight.stored).shape, role, not weight.trains, reason
+    )

@@ -7,6 +7,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,19 +27,24 @@ from onward.frontend.imported.analysis.weights import Weight
 from onward.frontend.imported.export import with_current_weights
 from onward.frontend.imported.files.external import check_data_unchanged
 from onward.frontend.imported.files.metadata import forget_task
+from onward.frontend.imported.files.pytorch import TorchSource, is_torch_module
 from onward.frontend.imported.files.reading import Source, read_model
-from onward.frontend.imported.interface import port_of
+from onward.frontend.imported.interface import Port, port_of
 from onward.frontend.imported.labels import Labels, indices_of
 from onward.frontend.imported.probing import declare_outputs
+from onward.frontend.imported.quantized.head import without_integer_head
 from onward.frontend.imported.rebatch import Rebatcher, rebatcher_for
 from onward.frontend.imported.replay import Replay
 from onward.frontend.imported.surgery import dense_head, sharing
+from onward.frontend.imported.surgery.branches import branch_of
 from onward.frontend.imported.surgery.editing import extract
 from onward.frontend.imported.surgery.freezing import Freezer
+from onward.frontend.imported.surgery.front import starting_at
 from onward.frontend.imported.surgery.head import last_layer, with_added_head, with_replaced_layer
 from onward.frontend.imported.surgery.lora import LowRank, adapt
 from onward.frontend.imported.surgery.sharing import Tied
 from onward.frontend.inputs import Inputs
+from onward.frontend.jit.outputs import Unshaped
 from onward.frontend.losses.class_axis import Scores
 from onward.frontend.losses.logits import plain_activation
 from onward.frontend.nn.arguments import one_of
@@ -48,7 +54,10 @@ from onward.frontend.tensor import Tensor, as_array, as_value
 from onward.frontend.trace import active_trace, current_trace
 from onward.ir import Array, Value
 from onward.ir.garbage import collecting_rarely
+from onward.ir.inference import DynamicShapeError
 from onward.runtime import explaining_out_of_memory
+
+Names = str | Sequence[str]
 
 # For each kind of head: whether a file has one, and how one is added.
 _HEADS: dict[str, tuple[Callable[[Analysis], object], Callable[[Analysis, int], onnx_ir.Model]]] = {
@@ -60,23 +69,38 @@ _HEADS: dict[str, tuple[Callable[[Analysis], object], Callable[[Analysis, int], 
 
 @collecting_rarely()
 @explaining_out_of_memory()
-def load(source: Source, *, outputs: str | Sequence[str] | None = None) -> "ImportedModel":
-    """A file, a run's folder, a ModelProto or a graphsurgeon Graph as a module. `outputs` cuts the graph."""
-    model = ImportedModel(source, outputs)
+def load(
+    source: Source, *, inputs: Names | None = None, outputs: Names | None = None, example: Any = None
+) -> "ImportedModel":
+    """A file, a run's folder, a ModelProto, a graphsurgeon Graph or a PyTorch module as a module.
+
+    `inputs` and `outputs` cut the graph at these tensors. A PyTorch module needs an `example` of its input.
+    """
+    torch = TorchSource(source, example) if is_torch_module(source) else None
+    if example is not None and not torch:
+        raise OnwardError("`example` is for a PyTorch module. A file says itself what it takes.")
+    model = ImportedModel(torch.export() if torch else source, outputs, inputs)
     if unknown := unknown_ops(model._file):
         raise ModelError(" ".join(unknown))
+    if torch:
+        for name in torch.frozen_names() & dict(named_state(model)).keys():
+            model.freeze(name)
+        if inputs is None and outputs is None:
+            torch.warn_if_unlike(model)
     return model
 
 
 class ImportedModel(Module):
     """What `load` returns. Several outputs come back as a tuple that also takes their names as keys."""
 
-    def __init__(self, source: Source, outputs: str | Sequence[str] | None = None) -> None:
+    def __init__(self, source: Source, outputs: Names | None = None, inputs: Names | None = None) -> None:
         model = read_model(source)
+        if inputs is not None:
+            model = starting_at(model, _several(inputs))
         self._path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
         self._was_cut = outputs is not None
         if outputs is not None:
-            model = extract(model, [outputs] if isinstance(outputs, str) else list(outputs))
+            model = extract(model, _several(outputs))
             forget_task(model, None)
         self._file = Analysis(sharing.with_own_statistics(model))
         if self._was_cut:
@@ -108,11 +132,8 @@ class ImportedModel(Module):
         inputs = {file.feeds[name]: self._typed(name, as_value(item)) for name, item in given.items()}
         if not current_trace().training:
             self._warn_if_random()
-        results = Replay(file, inputs, self._frozen_dropouts, self._rebatcher(inputs)).run()
-        tensors = [
-            Scores(y, interface.named_class_axis(port, file.inputs)) if y.ndim > 2 else Tensor(y)
-            for y, port in zip(map(plain_activation, results), file.outputs, strict=True)
-        ]
+        results = Replay(file, inputs, self._frozen_dropouts, self._rebatcher(inputs)).run_each()
+        tensors = list(map(self._output, results, file.outputs))
         return tensors[0] if len(tensors) == 1 else file.several_outputs(tensors)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -132,7 +153,9 @@ class ImportedModel(Module):
 
     def load_state_dict(self, arrays: Mapping[str, ArrayLike], *, strict: bool = True) -> None:
         """Warns if it ignores the statistics of a BatchNorm, which the exporter may have folded away."""
-        super().load_state_dict(arrays, strict=strict)
+        # Weights that an earlier release saved lack those that did not train then.
+        kept = {name: state.numpy() for name, state in quantized_weights(self).items() if name not in arrays}
+        super().load_state_dict({**kept, **arrays} if strict else arrays, strict=strict)
         unused = arrays.keys() - dict(named_state(self)).keys()
         ignored = any(name.endswith("running_var") for name in unused)
         if ignored and (why := findings.unlike_the_module(self._file)):
@@ -150,7 +173,9 @@ class ImportedModel(Module):
         _check_positive(classes, "The number of classes")
         old = self._file
         has_own, with_added = _HEADS[one_of("per", per, _HEADS)]
-        if not self._was_cut and has_own(old) if replace is None else replace:
+        if not self._was_cut and replace is not False and (body := without_integer_head(old.model)):
+            model = with_added(Analysis(body, old.weights), int(classes))
+        elif not self._was_cut and has_own(old) if replace is None else replace:
             model = with_replaced_layer(old, int(classes), any_kernel=per == "pixel", logits=logits)
         else:
             model = with_added(old, int(classes))
@@ -162,7 +187,7 @@ class ImportedModel(Module):
         self._was_cut = False
         return self
 
-    def add_lora(self, rank: int, pattern: str = "*", *, alpha: float | None = None) -> Self:
+    def add_lora(self, rank: int, pattern: Names = "*", *, alpha: float | None = None) -> Self:
         """Trains only low-rank changes to the matching layers that are not frozen, and a new head.
 
         The change is scaled by `alpha / rank`, by default 1. Exports and state dicts hold the merged weights.
@@ -170,14 +195,19 @@ class ImportedModel(Module):
         _check_positive(rank, "The rank")
         weights, freezer = self._file.weights, Freezer(self._file)
         tied = {id(weight.holder.source) for weight in weights if isinstance(weight.holder, Tied)}
-        free = [w for w in freezer.weights(pattern) if w.trains and id(w.holder) not in tied]
+        matching = {glob: freezer.weights(glob) for glob in _several(pattern)}
+        if len(matching) > 1 and (idle := [glob for glob, found in matching.items() if not found]):
+            raise OnwardError(f"No weight matches {idle[0]!r}. There are: {listed(dict(self._saved()))}.")
+        named = dict.fromkeys(chain.from_iterable(matching.values()))
+        free = [weight for weight in named if weight.trains and id(weight.holder) not in tied]
         chosen = [weight for weight in free if weight.name not in self._new_head]
         trained = adapt(chosen, self._file.uses, int(rank), 1 if alpha is None else alpha / rank)
         if not trained and is_quantized(self._file.nodes) and all(is_vector(w.stored) for w in chosen):
             raise OnwardError(f"No layer can take adapters. {findings.QUANTIZED}")
         if not trained:
+            globs = " or ".join(map(repr, matching))
             raise OnwardError(
-                f"No trainable linear, convolution or recurrent layer matches {pattern!r} and is wider than "
+                f"No trainable linear, convolution or recurrent layer matches {globs} and is wider than "
                 f"the rank {rank}. Choose a lower rank, or train in full."
             )
         for weight in set(weights) - set(trained):
@@ -185,9 +215,12 @@ class ImportedModel(Module):
                 weight.holder.frozen = True
         return self._invalidate_compiled()
 
-    def tie(self, name: str, copy: str) -> Self:
-        """Makes the weight `copy` follow the weight `name`, transposed if need be. Both stay in the file."""
-        sharing.tie(self._file.weights, self._parameter(name), self._parameter(copy))
+    def tie(self, name: str, copy: str, *, source: "ImportedModel | None" = None) -> Self:
+        """Makes the weight `copy` follow the weight `name`, transposed if need be. Both stay in the file.
+
+        With `source`, `name` is a weight of that other file.
+        """
+        sharing.tie(self._file.weights, (source or self)._parameter(name), self._parameter(copy))
         return self._invalidate_compiled()
 
     def untie(self, pattern: str | None = None) -> Self:
@@ -211,6 +244,12 @@ class ImportedModel(Module):
             if (source := sources.get(id(weight.payload))) and weight.holder is not None:
                 weight.holder.frozen = not source.trains
         return self._invalidate_compiled()
+
+    def _output(self, y: Value | DynamicShapeError, port: Port) -> Tensor:
+        if isinstance(y, DynamicShapeError):
+            return Unshaped(y, is_float="float" in port.dtype)
+        y = plain_activation(y)
+        return Scores(y, interface.named_class_axis(port, self._file.inputs)) if y.ndim > 2 else Tensor(y)
 
     def _replace_graph(self, model: onnx_ir.Model) -> None:
         self._file = Analysis(model, self._file.weights)
@@ -254,8 +293,12 @@ class ImportedModel(Module):
 
     def _members(self) -> Iterator[tuple[str, Module | State]]:
         self._check_source()
+        own = {id(weight.holder) for weight in self._file.weights}
         for weight in self._file.weights:
-            if isinstance(holder := weight.holder, State):
+            holder = weight.holder
+            if isinstance(holder, Tied) and id(holder.source) not in own:  # it follows another file
+                holder = holder.source
+            if isinstance(holder, State):
                 yield weight.name, holder
             elif isinstance(holder, LowRank):
                 yield weight.name, holder.base
@@ -264,7 +307,11 @@ class ImportedModel(Module):
 
     def _saved(self) -> Iterator[tuple[str, Saved]]:
         self._check_source()
-        return ((weight.name, weight.holder) for weight in self._file.weights if weight.holder is not None)
+        for weight in self._file.weights:
+            if adapter := branch_of(weight):
+                yield from ((f"{weight.name}.lora_A", adapter.a), (f"{weight.name}.lora_B", adapter.b))
+            elif weight.holder is not None:
+                yield weight.name, weight.holder
 
     def _freeze_matching(self, pattern: str, prefix: str, *, frozen: bool) -> bool:
         freezer = Freezer(self._file, prefix)
@@ -300,6 +347,28 @@ class ImportedModel(Module):
         return as_array(target) if self.classes is None else indices_of(as_array(target), self.classes)
 
 
+def tie(*models: ImportedModel) -> list[tuple[str, str]]:
+    """Ties each weight to an equal one in an earlier file, as an encoder and its decoder share embeddings.
+
+    Returns the pairs of names. Weights whose elements are all alike must have the same name too.
+    """
+    if len(models) < 2 or not all(isinstance(model, ImportedModel) for model in models):
+        raise OnwardError("`tie` takes two or more models from `onward.load`.")
+    pairs = list(sharing.equal_weights([model._file.parameters for model in models]))
+    if not pairs:
+        raise OnwardError(
+            "The files have no equal weights. Name a pair with `model.tie(name, copy, source=)`."
+        )
+    for leader, position, follower in pairs:
+        sharing.tie(models[position]._file.weights, leader, follower)
+        models[position]._invalidate_compiled()
+    return [(leader.name, follower.name) for leader, _, follower in pairs]
+
+
+def _several(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
 def analysis_of(model: ImportedModel) -> Analysis:
     return model._file
 
@@ -314,8 +383,19 @@ def new_head_of(model: ImportedModel) -> frozenset[str]:
     return model._new_head
 
 
+def quantized_weights(model: Module) -> dict[str, State]:
+    """The parameters that a file stores as integers, or rounds before it reads them."""
+    files = (part._file for _, part in model.named_modules() if isinstance(part, ImportedModel))
+    holders = {
+        id(weight.holder)
+        for weight in chain.from_iterable(file.parameters for file in files)
+        if weight.grid or any(n.op_type == "QuantizeLinear" for v in weight.values for n in v.consumers())
+    }
+    return {name: state for name, state in named_state(model) if id(state) in holders}
+
+
 def why_no_gradient(model: ImportedModel) -> str | None:
-    return findings.why_untrainable(model._file) or findings.blocked_by_quantization(model._file)
+    return findings.why_untrainable(model._file)
 
 
 def _check_positive(count: int, what: str) -> None:

@@ -1,8 +1,9 @@
 """Traces a file on dummy inputs, to learn the shapes of its tensors before there is any data."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 
 import numpy as np
 import onnx_ir
@@ -18,15 +19,19 @@ from onward.ir import Array, Value, type_of
 
 # A batch size that no other axis is likely to have.
 ROWS = 3
-# The sizes to try for the other dynamic axes: a short text, a common image, and small and odd sizes.
-SIZES = (32, 224, 8, 1)
+# For the other dynamic axes: a short text, a common image, small sizes, and a second of audio.
+SIZES = (32, 224, 8, 1, 16000)
 
 
-def probes(file: Analysis) -> Iterator[Replay]:
-    """Replays that are ready to run, each with other sizes for the dynamic axes."""
-    for size in SIZES if file.has_dynamic_axes else SIZES[:1]:
+def probes(file: Analysis, rows: int = ROWS, shapes: Mapping[str, Sequence[int]] = {}) -> Iterator[Replay]:
+    """Replays that are ready to run, each with other sizes for the dynamic axes that `shapes` leaves open."""
+    # A state input may fix the batch that the other inputs leave open.
+    fixed = [size for port in file.inputs for size in (port.shape or ())[:2] if isinstance(size, int)]
+    has_open_batch = any(port.shape and not isinstance(port.shape[0], int) for port in file.inputs)
+    batches = dict.fromkeys([rows, *(fixed if len(file.inputs) > 1 and has_open_batch else ())])
+    for batch, size in product(batches, SIZES if file.has_dynamic_axes else SIZES[:1]):
         try:
-            arrays = file.host_inputs(_dummy_inputs(file, size))
+            arrays = file.host_inputs(_dummy_inputs(file, batch, size, shapes))
         except OnwardError:
             continue
         types = {file.feeds[name]: type_of(array) for name, array in arrays.items()}
@@ -57,16 +62,26 @@ def declare_outputs(file: Analysis) -> None:
             value.shape = onnx_ir.Shape([None] * values[flat].ndim) if value.shape is None else value.shape
 
 
-def _dummy_inputs(file: Analysis, size: int) -> dict[int | str, Array]:
-    batch_names = {port.shape[0] for port in file.inputs if port.shape} - {None}
+def _dummy_inputs(
+    file: Analysis, rows: int, size: int, shapes: Mapping[str, Sequence[int]]
+) -> dict[int | str, Array]:
+    known: dict[object, int] = {port.shape[0]: rows for port in file.inputs if port.shape}
+    for port in file.inputs:
+        known |= dict(zip(port.shape or (), shapes.get(port.name, ()), strict=False))
+    known.pop(None, None)
+
+    def size_of(dim: object, axis: int) -> int:
+        """A decoder's cache starts empty, so that its mask is as long as its tokens."""
+        is_cache = axis and "past" in str(dim) and "+" not in str(dim)
+        return known.get(dim, 0 if is_cache else size if axis else rows)
 
     def array(port: Port) -> Array:
-        shape = [
-            dim if isinstance(dim, int) else ROWS if axis == 0 or dim in batch_names else size
-            for axis, dim in enumerate(port.shape or ())
+        sizes = [
+            dim if isinstance(dim, int) else size_of(dim, axis) for axis, dim in enumerate(port.shape or ())
         ]
+        shape = shapes.get(port.name, sizes)
         element = np.array("a") if port.dtype == "string" else np.zeros((), file.dtypes[port.name])
         return np.broadcast_to(element, shape)
 
-    known = (port for port in file.inputs if port.dtype == "string" or port.name in file.dtypes)
-    return {port.name: array(port) for port in known if port.shape is not None}
+    typed = (port for port in file.inputs if port.dtype == "string" or port.name in file.dtypes)
+    return {port.name: array(port) for port in typed if port.shape is not None or port.name in shapes}

@@ -58,7 +58,9 @@ class Rebatcher:
         self._output_axes[source.node] = before[place.axis], place.outer
         if position == 0 and self._hard_codes_shape(source, place):
             return self._reshape(source, before, place)
-        if source.op in ("Expand", "Resize") and position == 0:
+        if source.op == "Gather" and position == 0 and len(before) == place.outer == 1:
+            self._extend_strides(source, before[0] // self._fixed)
+        elif source.op in ("Expand", "Resize") and position == 0:
             self._rescale_sizes(source, len(before) - place.axis)
         elif source.op in ("GRU", "LSTM", "RNN"):
             state_axis = 1 - source.attrs.get("layout", 0)
@@ -121,6 +123,15 @@ class Rebatcher:
         self._output_axes[source.node] = target[axis], ahead // math.prod(target[:axis])
         target[axis] = target[axis] // self._fixed * self._rows
         return source.operand(0).reshape(target)
+
+    def _extend_strides(self, source: SourceNode, row_size: int) -> None:
+        """`as_strided` is exported as indices into the flattened batch, which take alike from each row."""
+        given = source.operand(1)
+        if given.ndim > 1 and given.shape[0] == self._fixed and self._is_literal(source, 1):
+            indices = array_of(given)
+            starts = np.arange(max(self._rows, self._fixed)).reshape(-1, *[1] * (given.ndim - 1)) * row_size
+            if np.array_equal(indices, indices[0] % row_size + starts[: self._fixed]):
+                source.inputs[1] = constant(indices[0] + starts[: self._rows], given.dtype)
 
     def _rescale_sizes(self, source: SourceNode, from_end: int) -> None:
         position = 1 if source.op == "Expand" else 3

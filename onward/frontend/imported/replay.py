@@ -1,6 +1,7 @@
 """Traces a file's graph node by node, with the current weights and in the trace's mode."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 import onnx
@@ -13,15 +14,19 @@ from onward.frontend.imported.analysis.structure import inner_nodes, label_of
 from onward.frontend.imported.analysis.torch_hints import is_detach, padding_index
 from onward.frontend.imported.analysis.weights import Weight, array_in
 from onward.frontend.imported.files.validation import MAX_ELEMENTS
-from onward.frontend.imported.surgery.lora import LowRank, factored
+from onward.frontend.imported.quantized.grid import Grid, Master, PackedGrid
+from onward.frontend.imported.selections import Selection, read_masked
+from onward.frontend.imported.surgery.lora import LowRank, branched, factored
 from onward.frontend.nn.layers.dropout import dropout
 from onward.frontend.nn.layers.embedding import look_up
 from onward.frontend.nn.layers.normalization import batch_norm
 from onward.frontend.state import Buffer, State
 from onward.frontend.tensor import Tensor
 from onward.frontend.trace import INFERENCE, Mode, Trace, current_trace
-from onward.ir import TensorType, Value, constant, full, scalar_of
+from onward.ir import TensorType, Value, constant, full, op, scalar_of
 from onward.ir.bodies import inside_body
+from onward.ir.inference import DynamicShapeError
+from onward.ir.ops.codes import as_float, is_computed
 from onward.ir.ops.gradients import stop_gradient
 from onward.ir.reading import Reader, SourceNode
 from onward.ir.reading.effects import Cell, Effects
@@ -44,12 +49,15 @@ class Replay:
         self.trace = current_trace()
         self._states: dict[Value, State] = {}
         self._adapted: dict[Value, LowRank] = {}
+        self._branches: dict[onnx_ir.Value | None, LowRank] = {}
         self._attributes: dict[onnx_ir.Node, dict[str, Value]] = {}
         self.values = dict(inputs)
         for value, payload in file.texts:
             self.values[value] = constant(file.vocabulary.encode(array_in(payload)))
         for weight in file.weights:
-            if weight.holder is not None or file.large_constants.keys().isdisjoint(weight.values):
+            if weight.grid:
+                self._add_quantized(weight, weight.grid)
+            elif weight.holder is not None or file.large_constants.keys().isdisjoint(weight.values):
                 self._add(weight)
         for value, buffer in file.large_constants.items():
             if value not in self.values:  # or it has been unfrozen by name, and is a parameter now
@@ -63,8 +71,27 @@ class Replay:
         )
 
     def run(self) -> list[Value]:
+        return self._read(self._file.graph.outputs)
+
+    def run_each(self) -> list[Value | DynamicShapeError]:
+        """An output whose shape depends on the data gives its error, which matters only if it is read."""
+        with suppress(DynamicShapeError):
+            return [*self.run()]
+        results: list[Value | DynamicShapeError] = []
+        for output in self._file.graph.outputs:
+            try:
+                results += self._read([output])
+            except DynamicShapeError as error:
+                results.append(error)
+        return results
+
+    def _read(self, outputs: Sequence[onnx_ir.Value]) -> list[Value]:
         with self.trace.active():
-            return self.reader.read(self._file.graph)
+            values = self.reader.read(self._file.graph, outputs)
+        for output, value in zip(outputs, values, strict=True):
+            if isinstance(value, Selection):
+                raise DynamicShapeError(f"the shape of {output.name!r} is not known before the model runs")
+        return values
 
     def _add(self, weight: Weight) -> None:
         holder, precision = weight.holder, self._file.precision
@@ -77,6 +104,18 @@ class Replay:
         self.values.update(dict.fromkeys(weight.values, value))
         for node, name in weight.attributes:
             self._attributes.setdefault(node, {})[name] = value
+
+    def _add_quantized(self, weight: Weight, grid: Grid) -> None:
+        """As long as it has not changed and does not train, the stored integers are read."""
+        holder = weight.holder
+        assert holder is not None
+        if isinstance(holder, LowRank) and isinstance(grid, PackedGrid):
+            self._branches.update(dict.fromkeys(weight.values, holder))
+            holder = holder.base
+        if isinstance(holder, Master) and holder.is_view and (holder.frozen or not self.trace.training):
+            self.trace.depend_on(holder)
+        else:
+            self.values.update(dict.fromkeys(weight.values, grid.traced(holder.value)))
 
     def _effects(self, node: onnx_ir.Node) -> Effects:
         """The state that BatchNorm and Dropout change when they train inside an If, a Loop or a Scan."""
@@ -101,6 +140,8 @@ class Replay:
                     f"it reads a {value.type} tensor, over the limit of {MAX_ELEMENTS:,} elements"
                 )
         self._file.precision.retype(source)
+        if not self.trace.eager and (masked := read_masked(source)) is not None:
+            return masked
         if source.node.domain == "ai.onnx.ml" or source.op == "Constant":
             self._file.vocabulary.encode_attributes(source)
             source.attrs.update(self._attributes.get(source.node, {}))
@@ -113,10 +154,14 @@ class Replay:
                 return _detached(source.operand(0)) if is_detach(source.node) else source.operand(0)
             case "Gather" if (padding := padding_index(source.node)) is not None:
                 return look_up(source.operand(0), source.operand(1), padding)
-            case "DynamicQuantizeLinear":  # its scale would pass a gradient to the extreme elements only
+            case "DynamicQuantizeLinear":  # `as_float` looks through this
                 source.inputs[0] = _detached(source.operand(0))
+            case "Cast" if is_computed(x := source.operand(0)) and _to_float(source):
+                return op.Cast(as_float(x), to=source.attrs["to"])
             case "Cast":
                 return self._redundant_cast(source)
+            case "com.microsoft.MatMulNBits" if adapter := self._branches.get(source.node.inputs[1]):
+                return branched(source, adapter)
             case "BatchNormalization":
                 return self._batch_norm(source)
             case "Dropout":
@@ -179,6 +224,10 @@ def on_placeholders(
     with Trace(mode).active() as trace:
         feeds = {value: trace.feed(str(value.name), type_) for value, type_ in types.items()}
         return Replay(file, feeds, rebatch=rebatch)
+
+
+def _to_float(cast: SourceNode) -> bool:
+    return onnx_ir.DataType(cast.attrs["to"]).is_floating_point()
 
 
 def _detached(x: Value) -> Value:

@@ -13,6 +13,7 @@ from onward.frontend.jit.self_check import first_difference
 from onward.frontend.tensor import Tensor
 from onward.frontend.trace import INFERENCE, Mode, NeedsDataError, State, Trace, baking_as_needed
 from onward.ir import Array
+from onward.ir.inference import DynamicShapeError
 from onward.passes import LEAN, MemoryPlan
 from onward.runtime import exclusive
 
@@ -40,7 +41,7 @@ class Jit:
         def compile_() -> Compiled | None:
             try:
                 return self.compile_checked(function, INFERENCE, partial(self._compare, function, arrays))
-            except NeedsDataError:
+            except (NeedsDataError, DynamicShapeError):
                 return None
 
         with exclusive():

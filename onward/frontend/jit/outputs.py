@@ -4,6 +4,18 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from onward.frontend.tensor import Tensor
+from onward.ir import Value
+
+
+class Unshaped(Tensor):
+    """An output whose shape depends on the data. A graph can be compiled as long as nothing reads it."""
+
+    def __init__(self, error: Exception, *, is_float: bool) -> None:
+        self._error, self.holds_floats = error, is_float
+
+    @property
+    def value(self) -> Value:
+        raise self._error
 
 
 def map_tensors(function: Callable[[str, Tensor], Any], output: Any, name: str = "output") -> Any:

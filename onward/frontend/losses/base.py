@@ -2,11 +2,12 @@
 
 # ruff: noqa: SLF001 (this file calls the hooks of its own class)
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from onward.errors import DataError, OnwardError, ShapeError
-from onward.frontend.jit.outputs import tensors_in
+from onward.frontend.jit.outputs import Unshaped, tensors_in
+from onward.frontend.losses.several import paired
 from onward.frontend.tensor import Tensor, as_value
 from onward.frontend.trace import current_trace
 from onward.ir import Shape, Value, ancestors, constant, op
@@ -53,8 +54,10 @@ class Mean(Tensor):
 
 
 class Criterion:
-    def __call__(self, output: Any, target: Any) -> tuple[Tensor, Tensor]:
-        """The sum of the losses and their count. `output` is what the model returned."""
+    def __call__(self, output: Any, target: Any) -> Any:
+        """The sum of the losses and their count, or such a pair by name for each of several targets."""
+        if isinstance(target, Mapping | tuple) and tensors_in(target):
+            return {name: self(*pair) for name, pair in paired(output, target).items()}
         if target is None:
             raise DataError(f"{type(self).__name__} needs a target. Give one, or pass a loss function.")
         total, count = self._tally(output, as_value(target))
@@ -97,7 +100,14 @@ def float_outputs(output: Any) -> list[Value]:
 
 def float_tensors(output: Any) -> list[Tensor]:
     """The float outputs that depend on the inputs, if any do. That skips constants such as a version."""
-    found = [tensor for tensor in tensors_in(output).values() if tensor.value.is_float]
+    found: list[Tensor] = []
+    for tensor in tensors_in(output).values():
+        # A loss takes the first, so one that comes later need not be computed.
+        is_unread = isinstance(tensor, Unshaped) and (
+            not tensor.holds_floats or any(each.value in reached_by_inputs([each.value]) for each in found)
+        )
+        if not is_unread and tensor.value.is_float:
+            found.append(tensor)
     if not found:
         raise OnwardError("The model returns no floating-point tensor to take a loss from.")
     data = reached_by_inputs(tensor.value for tensor in found) if len(found) > 1 else set()

@@ -59,10 +59,8 @@ def binary_cross_entropy_with_logits(
 def kl_div(input: Tensor, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """`input` holds log-probabilities. The reduction "batchmean" gives the divergence of a row."""
     log_q, p = _pair(input, target)
-    if log_target:
-        losses = p.exp() * (p - log_q)
-    else:  # a class that the target rules out adds nothing
-        losses = p * (where(p > 0, p, 1).log() - where(p > 0, log_q, 0))
+    # A class that the target rules out adds nothing.
+    losses = p.exp() * (p - log_q) if log_target else p * (where(p > 0, p, 1).log() - where(p > 0, log_q, 0))
     if reduction == "batchmean":
         return _reduced(losses, "mean", len(losses) if losses.ndim else 1)
     return _reduced(losses, reduction)

@@ -241,6 +241,10 @@ def _is_under(name: str, pattern: str) -> bool:
     return any(matches(".".join(parts[: depth + 1]), pattern) for depth in range(len(parts)))
 
 
-def _clip_factor(gradients: Iterable[Value], max_norm: float) -> Value:
+def norm_of(gradients: Iterable[Value]) -> Value:
     squares = [g.astype(FLOAT32).reshape((g.size,)).reduce("SumSquare", keepdims=True) for g in gradients]
-    return op.Min(max_norm / (op.Sqrt(op.Concat(*squares, axis=0).sum()) + 1e-6), 1)
+    return op.Sqrt(op.Concat(*squares, axis=0).sum())
+
+
+def _clip_factor(gradients: Iterable[Value], max_norm: float) -> Value:
+    return op.Min(max_norm / (norm_of(gradients) + 1e-6), 1)

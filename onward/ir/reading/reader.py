@@ -204,13 +204,8 @@ class Reader:
         source = SourceNode(op, opset, inputs, _Attributes(attrs), node, self)
         with scope(node.name or ""):
             outputs = self.override(source) if self.override else None
-            if outputs is None and op in IMPORTERS:
-                outputs = IMPORTERS[op](source)
-            if outputs is None:
-                outputs = _translate(source)
-        self.values.update(
-            zip(node.outputs, [outputs] if isinstance(outputs, Value) else outputs, strict=False)
-        )
+            outputs = translate(source) if outputs is None else _several(outputs)
+        self.values.update(zip(node.outputs, outputs, strict=False))
 
     def value(self, value: onnx_ir.Value) -> Value:
         if value not in self.values:
@@ -243,7 +238,17 @@ def read_body(
     return Reader(body.opset_imports, values, override=override).read(body)
 
 
-def _translate(source: SourceNode) -> Sequence[Value]:
+def translate(source: SourceNode) -> Sequence[Value]:
+    """Adds the node through its importer, or else as the standard op that it is."""
+    outputs = IMPORTERS[source.op](source) if source.op in IMPORTERS else None
+    return _as_standard(source) if outputs is None else _several(outputs)
+
+
+def _several(outputs: Value | Sequence[Value]) -> Sequence[Value]:
+    return [outputs] if isinstance(outputs, Value) else outputs
+
+
+def _as_standard(source: SourceNode) -> Sequence[Value]:
     schema = schema_of(source.op)
     added = source.attrs.keys() - schema.attributes.keys() if schema and source.opset > OPSET else set()
     # What later opsets add is harmless while it keeps its default.

@@ -2,15 +2,16 @@
 
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from onward.errors import OnwardError, warn
 from onward.frontend.export import export
-from onward.frontend.nn.module import state_names
-from onward.frontend.state import Buffer
+from onward.frontend.imported.model import quantized_weights
+from onward.frontend.nn.module import Module, state_names
+from onward.frontend.state import Buffer, State
 from onward.frontend.trace import NeedsDataError
 from onward.frontend.weights import save_weights
 from onward.ir import Array
@@ -151,7 +152,12 @@ class Run:
         return parts
 
     def _compare(self, facts: Mapping[str, Any]) -> None:
-        if changes := _changes(facts["identity"], self._identity):
+        model, identity = self._stepper.model, self._identity
+        quantized = quantized_weights(model).values()
+        # In an earlier release quantised weights were no state, and the file still has them as they were.
+        if facts["identity"].get("model") == (without := _layout(model, leaving_out=set(quantized))):
+            identity = identity | {"model": without}
+        if changes := _changes(facts["identity"], identity):
             read_differently = "notes" not in facts and facts["identity"]["data"] != self._identity["data"]
             raise OnwardError(
                 f"{self.folder.path} holds another run: {changes}. Resume it as it was started, or choose "
@@ -179,15 +185,22 @@ def _changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str:
 
 
 def _identity(stepper: Stepper, feed: Feed) -> dict[str, Any]:
-    states, loss = state_names(stepper.model), stepper.loss
-    layout = sorted((name, state.dtype.name, state.shape) for state, name in states.items())
+    loss = stepper.loss
     return {
-        "model": f"{len(states)} tensors ({short_digest(repr(layout).encode())})",
+        "model": _layout(stepper.model),
         "data": feed.describe(),
         "optimizer": type(stepper.optimizer).__name__,
         "loss": getattr(loss, "__name__", type(loss).__name__),
         "seed": int(stepper.state.seed.numpy()),
     }
+
+
+def _layout(model: Module, leaving_out: Container[State] = ()) -> str:
+    states = state_names(model).items()
+    layout = sorted(
+        (name, state.dtype.name, state.shape) for state, name in states if state not in leaving_out
+    )
+    return f"{len(layout)} tensors ({short_digest(repr(layout).encode())})"
 
 
 def _gather_differences(state: Arrays, world: World) -> dict[str, Arrays]:

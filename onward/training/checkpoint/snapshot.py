@@ -16,13 +16,13 @@ MODEL, OPTIMIZER, TRAINER = "model/", "optimizer/", "trainer/"
 
 
 def stored_state(state: TrainingState) -> dict[str, State]:
-    """All state but the gradient sums, which are zero between updates."""
+    """All state but the gradient sums, which are zero between updates, and the gradient norm."""
     weights = state_names(state.model)
     stored = {MODEL + name: weight for weight, name in weights.items()}
     for parameter, slots in state.slots.items():
         if parameter in weights:
             stored |= {f"{OPTIMIZER}{slot}/{weights[parameter]}": buffer for slot, buffer in slots.items()}
-    seen = {*stored.values(), *state.gradient_sums.values()}
+    seen = {*stored.values(), *state.gradient_sums.values(), state.gradient_norm}
     return stored | {TRAINER + name: other for other, name in state.names().items() if other not in seen}
 
 

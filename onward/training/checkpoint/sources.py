@@ -62,7 +62,7 @@ class Sources:
 
 def _sha256(state: State) -> str:
     """Hashes the values in the dtype that they train in, which is the same for a view and for its copy."""
-    digest, elements = hashlib.sha256(), state.elements().reshape(-1)
+    digest, elements = hashlib.sha256(), state.identity().reshape(-1)
     for start in range(0, elements.size, _CHUNK_ELEMENTS):
         chunk = np.ascontiguousarray(elements[start : start + _CHUNK_ELEMENTS], state.dtype)
         digest.update(chunk.view(np.uint8).data)

@@ -4,12 +4,14 @@ Before each step the ranks share three numbers: their rows, which place a dropou
 their learning rate, and a checksum of the collectives that they are about to start.
 """
 
-from dataclasses import astuple, replace
+from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from onward.data.targets import map_arrays
 from onward.errors import OnwardError
 from onward.frontend.export import before_export
 from onward.frontend.inputs import count_rows
@@ -19,6 +21,7 @@ from onward.frontend.nn.module import state_names
 from onward.frontend.state import Parameter
 from onward.frontend.trace import TRAINING, Mode
 from onward.ir import Array
+from onward.ir.inference import DynamicShapeError
 from onward.runtime import World
 from onward.training.exchange.all_reduce import AllReduce, residual_of
 from onward.training.exchange.dist_option import PARTIAL, DistOption
@@ -31,7 +34,6 @@ from onward.training.exchange.rank_checks import (
 )
 from onward.training.exchange.replicas import Replicas
 from onward.training.exchange.single import Exchange, Outcome, Work
-from onward.training.score import Score
 from onward.training.step.batch import NO_BATCH, HostBatch
 from onward.training.step.lazy_result import score_of
 from onward.training.step.tracer import StepTracer
@@ -60,6 +62,8 @@ class RankExchange(Exchange):
     ) -> None:
         if options.sync_batchnorm and eager:
             raise OnwardError("BatchNorm can be synchronised only in a compiled step. Leave out --no-graph.")
+        if tracer.state.ema and options.dist_option.name == PARTIAL:
+            raise OnwardError(f"Under {PARTIAL} each rank has weights of its own. Leave out --ema (`ema=`).")
         super().__init__(world, jit, tracer, eager=eager)
         # Op by op, Python may take each rank down another path, so gradients add up locally until the update.
         self.fuses_update = self.overlaps = not eager
@@ -89,6 +93,14 @@ class RankExchange(Exchange):
     def update(self, work: Work, rate: float, *, has_gradients: bool) -> None:
         self._agreed_step(work, NO_BATCH, _ACROSS_RANKS, int(has_gradients), rate)[0]([])
 
+    def go_op_by_op(self, cause: DynamicShapeError) -> None:
+        if self._options.sync_batchnorm:
+            raise OnwardError(
+                f"BatchNorm can be synchronised only in a compiled step, and there is none: {cause}."
+            )
+        super().go_op_by_op(cause)
+        self.fuses_update = self.overlaps = False
+
     def after_update(self, number: int) -> None:
         self._replicas.after_update(number)
 
@@ -106,7 +118,8 @@ class RankExchange(Exchange):
         self._place_rows(earlier_rows, all_rows)
         earlier_count = float(self._state.count.numpy())
         own = self.run_locally(work, batch, TRAINING) if rows else None
-        sums = self.world.sum(np.array(astuple(score_of(own.result) if own else Score()), np.float64))
+        shares = self.world.share(np.asarray(own.result).tolist() if own else [0, 0])
+        sums = np.array([sum(each) for each in zip_longest(*shares, fillvalue=0)])
         self._state.count.variable.write(earlier_count + score_of(sums).count)
         return Outcome(sums, own.written if own else frozenset(), sum(all_rows))
 
@@ -157,6 +170,7 @@ class RankExchange(Exchange):
     def _facts(self) -> dict[str, Any]:
         settings = {
             "accumulate": self._options.accumulate,
+            "ema": self._state.ema,
             "the precision": self.tracer.precision.name,
             "the device": self.jit.choice.backend.device.kind,
             "graph mode": not self.eager,
@@ -174,4 +188,4 @@ def _stand_in(batch: HostBatch) -> HostBatch:
         )
 
     inputs = {key: filled(array) for key, array in batch.inputs.items()}
-    return HostBatch(inputs, None if batch.target is None else filled(batch.target))
+    return HostBatch(inputs, map_arrays(filled, batch.target))

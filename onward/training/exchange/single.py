@@ -4,11 +4,13 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple
 
+from onward.errors import warn
 from onward.frontend.jit import Jit, Traceable
 from onward.frontend.jit.compiled import Compiled
 from onward.frontend.state import Parameter
 from onward.frontend.trace import TRAINING, Mode, State, Trace
 from onward.ir import Array
+from onward.ir.inference import DynamicShapeError
 from onward.runtime import World
 from onward.training.step.batch import NO_BATCH, HostBatch
 from onward.training.step.self_check import compare_step
@@ -59,9 +61,19 @@ class Exchange:
         rows = next((len(array) for array in arrays if array.ndim), 1)
         if self.eager:
             return Outcome(*self.jit.run_eagerly(function, arrays, mode), rows)
-        step = self.jit.cached((work.key, batch.key), partial(self.compile_checked, function, batch, mode))
+        try:
+            step = self.jit.cached(
+                (work.key, batch.key), partial(self.compile_checked, function, batch, mode)
+            )
+        except DynamicShapeError as error:
+            self.go_op_by_op(error)
+            return self.run_locally(work, batch, mode)
         result = step.start(step.checked(arrays)) if work.is_packed else step(arrays)
         return Outcome(result, step.written, rows, step)
+
+    def go_op_by_op(self, cause: DynamicShapeError) -> None:
+        warn(f"The model runs op by op, which is slower, because of {cause}.")
+        self.eager = True
 
     def compile_checked(self, function: Traceable, batch: HostBatch, mode: Mode) -> Compiled:
         """Where the backend has to prove itself, it does so on this batch."""

@@ -104,7 +104,7 @@ def _area_under_roc(scores: Array, truth: Array) -> float:
     areas = np.full(scores.shape[1], np.nan)
     for column, (score, true) in enumerate(zip(scores.T, truth.T, strict=True)):
         yes, no = score[true == 1], np.sort(score[true == 0])
-        below = sum(np.searchsorted(no, yes, side).sum(dtype=np.float64) for side in ("left", "right"))  # type: ignore[call-overload]
+        below = sum(np.searchsorted(no, yes, side).sum(dtype=np.float64) for side in ("left", "right"))
         areas[column] = below / (2 * len(yes) * len(no))
     return math.nan if np.isnan(scores).any() else _mean_where(areas, ~np.isnan(areas))
 

@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from onward.data import DataInfo
+from onward.data.targets import arrays_in, map_arrays
 from onward.errors import OnwardError
 from onward.frontend.losses import Loss
 from onward.ir import Array
@@ -17,7 +18,6 @@ from onward.training.metrics.formulas import FORMULAS, Formula, Rows
 from onward.training.metrics.metric import Metric
 from onward.training.metrics.observer import Observer, Seen
 from onward.training.score import Score
-from onward.training.step.targets import arrays_in, map_arrays
 
 # For each batch, a list of arrays.
 _Statistics = list[list[Array]]
@@ -45,7 +45,9 @@ class Meter:
 
     def add(self, score: Score, seen: Seen, target: Any) -> None:
         """Raises if a metric does not suit the batch."""
-        readings = [(position, self._tidied(Rows(*fields))) for position, *fields in seen.rows]
+        readings = [
+            (position, self._tidied(Rows(kind, y, wanted))) for position, kind, y, wanted in seen.rows
+        ]
         for metric in self._metrics:
             if metric in self._from_loss:
                 found = [[np.array(score.total), np.array(score.count)]]

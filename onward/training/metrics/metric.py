@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from onward.errors import OnwardError
 from onward.training.metrics.formulas import FORMULAS, Formula
@@ -59,8 +59,8 @@ def find_metrics(given: MetricsLike, defaults: Iterable[MetricLike] = ()) -> tup
     if isinstance(given, Mapping):
         metrics = [replace(_find(metric), name=str(name)) for name, metric in given.items()]
     else:
-        several = isinstance(given, Iterable) and not isinstance(given, str)
-        metrics = [_find(metric) for metric in (given if several else [] if given is None else [given])]  # type: ignore[union-attr]
+        is_one = isinstance(given, str) or not isinstance(given, Iterable | None)
+        metrics = list(map(_find, cast(Iterable[MetricLike], [given] if is_one else given or ())))
     found: dict[str, Metric] = {}
     for metric in metrics:
         if metric.name == "loss" or found.setdefault(metric.name, metric) != metric:

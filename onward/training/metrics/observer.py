@@ -1,6 +1,7 @@
 """The part of the scoring graph that metrics read."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from onward.errors import OnwardError
@@ -9,6 +10,7 @@ from onward.frontend.losses.base import Criterion, Predictions, predictions_unde
 from onward.frontend.losses.binary import BCEWithLogitsLoss
 from onward.frontend.losses.classes import CrossEntropyLoss
 from onward.frontend.losses.regression import MSELoss
+from onward.frontend.losses.several import LossPerTarget, paired
 from onward.frontend.tensor import Tensor
 
 
@@ -19,7 +21,8 @@ class Seen(NamedTuple):
     output: Any
 
 
-class Observer(NamedTuple):
+@dataclass(frozen=True)
+class Observer:
     """Hashable, as it is a part of the program's key."""
 
     kinds: frozenset[str]
@@ -27,8 +30,12 @@ class Observer(NamedTuple):
     is_one_hot: bool  # tells class probabilities from several labels, where the loss does not
 
     def __call__(self, loss: Loss, output: Any, target: Any) -> Seen:
-        found = self._predictions(loss, output, target) if self.kinds else []
-        rows = [(0, kind, Tensor(y), Tensor(wanted)) for kind, y, wanted in found if kind in self.kinds]
+        rows = [
+            (position, kind, Tensor(y), Tensor(wanted))
+            for position, part in enumerate(_parts(loss, output, target) if self.kinds else ())
+            for kind, y, wanted in self._predictions(*part)
+            if kind in self.kinds
+        ]
         return Seen(rows, output if self.keeps_output else None)
 
     def _predictions(self, loss: Loss, output: Any, target: Any) -> list[Predictions]:
@@ -45,3 +52,12 @@ class Observer(NamedTuple):
             with suppress(OnwardError):
                 found += predictions_under(guess, output, target)
         return found
+
+
+def _parts(loss: Loss, output: Any, target: Any) -> list[tuple[Loss, Any, Any]]:
+    """The loss, the output and the target, for each of several targets that can be matched to an output."""
+    if isinstance(loss, LossPerTarget):
+        return list(loss.matched(output, target).values())
+    with suppress(OnwardError):
+        return [(loss, *pair) for pair in paired(output, target).values()]
+    return [(loss, output, target)]

@@ -1,8 +1,13 @@
 """What `fit` and `evaluate` do with a file's metadata, so that they agree with the commands."""
 
 from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from onward.data import DataInfo, Dataset, Samples
+from onward.data.load import is_frame, read
+from onward.data.readers.arrays import Targets
+from onward.data.request import Needs, Request
 from onward.errors import warn
 from onward.frontend.imported.files.metadata import DATA_INFO_KEY
 from onward.frontend.imported.model import ImportedModel, analysis_of
@@ -10,7 +15,27 @@ from onward.frontend.losses import Loss
 from onward.frontend.nn.module import Module
 from onward.training.preparation.card import Card, card_of, loss_name
 from onward.training.preparation.inputs import prepare_samples
+from onward.training.preparation.needs import needs_of
 from onward.training.preparation.splits import split_as_in_training
+
+# So that a second DataFrame gets the classes and categories of the first.
+_read_before: WeakKeyDictionary[Module, DataInfo] = WeakKeyDictionary()
+
+
+def read_if_frame(data: Any, model: Module, loss: Loss, like: DataInfo | None = None) -> Any:
+    """A DataFrame is read as a file of that table would be, and as the model's earlier tables were."""
+    if not is_frame(data):
+        return data
+    name = loss_name(loss)
+    targets: Targets | None = None if name is None else "labels" if name == "cross_entropy" else "values"
+    # A model in Python is later called on plain arrays, so its numbers are not scaled behind its back.
+    needs = needs_of(model) if isinstance(model, ImportedModel) else Needs(trained=True)
+    request = Request(
+        like=like or card_of(model).info or _read_before.get(model), targets=targets, model=needs
+    )
+    dataset = read("DataFrame", request, data)
+    _read_before[model] = dataset.info
+    return dataset
 
 
 def rows_to_score(data: Dataset, model: Module) -> Samples:

@@ -12,6 +12,7 @@ import numpy as np
 
 from onward.errors import OnwardWarning
 from onward.frontend.imported.pretrained import moving_statistics, new_parameters
+from onward.frontend.imported.quantized.grid import Master
 from onward.frontend.inputs import count_rows, inputs_of
 from onward.frontend.nn.module import state_names
 from onward.frontend.optim import CosineDecay, Warmup
@@ -52,6 +53,10 @@ def fine_tuning(
         if not progress.updates and pretrained is False:
             message = "The weights look random, and FineTune's rates are too low to train from scratch."
             warnings.warn(message, OnwardWarning, stacklevel=6)
+        generator = np.random.default_rng(0)
+        for _, parameter in () if progress.updates else model.named_parameters():
+            if isinstance(parameter, Master) and not parameter.frozen:
+                parameter.dither(generator)
         if feed.is_rereadable and not progress.updates:
             _start(stepper, feed, say)
         set_rates(model, stepper.state.slots)

@@ -18,6 +18,7 @@ from onward.frontend.nn.module import host_target
 from onward.frontend.tensor import Tensor
 from onward.frontend.trace import NeedsDataError, Trace, baking_as_needed
 from onward.ir import Array, Shape
+from onward.ir.inference import DynamicShapeError
 from onward.runtime import exclusively
 from onward.training.evaluation import inference_batch_size
 from onward.training.recipe.head import Head, find_head
@@ -62,7 +63,7 @@ class Prober:
                 self._body = Compiled(trace, features, stepper.state.names(), stepper.jit.choice)
             self._head = head
 
-        with suppress(NeedsDataError):
+        with suppress(NeedsDataError, DynamicShapeError):
             baking_as_needed(compile_body)
 
     @property
@@ -76,7 +77,7 @@ class Prober:
             return None
         features, targets, elements = [], [], 0
         for x, y in pairs:
-            if y is None:
+            if not isinstance(y, np.ndarray):
                 return None
             if (made := self._features(x)) is None:
                 continue
@@ -120,7 +121,7 @@ def _position_targets(
     if not (isinstance(loss, CrossEntropyLoss) and y.dtype.kind in "iu" and y.ndim == len(grid)):
         return None
     axes = (np.arange(size) * cells // size for size, cells in zip(y.shape, grid, strict=True))
-    cells, classes = np.ravel_multi_index(np.ix_(*axes), grid), max(outputs, 2)
+    cells, classes = np.asarray(np.ravel_multi_index(np.ix_(*axes), grid)), max(outputs, 2)
     labelled = (y >= 0) & (y < classes) & (y != loss.ignore_index)
     cells, labels = cells[labelled], y[labelled]
     drawn = np.random.default_rng(0).permutation(np.unique(cells))[: _POSITIONS_PER_ROW * len(y)]

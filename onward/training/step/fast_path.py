@@ -14,7 +14,7 @@ from onward.frontend.inputs import is_flag
 from onward.frontend.jit.compiled import Compiled
 from onward.frontend.nn.module import Module, host_target
 from onward.ir import Array
-from onward.training.step.batch import HostBatch
+from onward.training.step.batch import HostBatch, has_several
 
 # Takes `x` and `y`, and gives the step's result, or None if it is not the step for this batch.
 FastPath = Callable[[Any, Any], Array | Callable[[], Array] | None]
@@ -32,6 +32,8 @@ def fast_path(
         return None
     if any(map(is_flag, batch.inputs.values())):  # its value is compiled in
         return None
+    if has_several(y):
+        return None
     maps_target = batch.target is not y or (isinstance(model, ImportedModel) and model.classes is not None)
     has_target, types = y is not None, [(array.dtype, array.shape) for array in batch.arrays]
     checks, run = step.checks, step.runner()
@@ -41,6 +43,8 @@ def fast_path(
             return None
         arrays = [*x.values()] if names else [*x] if form is tuple else [x]
         if has_target:
+            if type(y) is not np.ndarray and has_several(y):
+                return None
             arrays.append(host_target(model, y) if maps_target else y)
         if [type(a) is np.ndarray and (a.dtype, a.shape) for a in arrays] != types or not is_current():
             return None

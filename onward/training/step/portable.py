@@ -9,6 +9,7 @@ import safetensors.numpy
 
 from onward import passes
 from onward.backends import STANDARD
+from onward.data.targets import map_arrays
 from onward.frontend.imported.files.saving import write_model, writing
 from onward.frontend.nn.module import named_state, state_names
 from onward.frontend.trace import Mode, Trace, unused_name
@@ -32,10 +33,11 @@ def export_step(
         graph.outputs.setdefault(NEXT + name, graph.inputs[name])
     names = {variable: name for name, variable in variables.items()}
     feeds = list(trace.feeds)
+    targets = iter(feeds[len(batch.inputs) :])
     manifest = {
         "version": STEP_VERSION,
         "inputs": feeds[: len(batch.inputs)],
-        "target": None if batch.target is None else feeds[-1],
+        "target": map_arrays(lambda _: next(targets), batch.target),
         "loss": loss_name,
         "learning_rate": names[tracer.state.learning_rate.variable],
         "state": {name: NEXT + name for name in variables},

@@ -13,8 +13,10 @@ RESIDUAL = "residual."
 
 
 class TrainingState:
-    def __init__(self, model: Module, seed: int, *, scales_loss: bool = False) -> None:
-        self.model = model
+    def __init__(
+        self, model: Module, seed: int, *, scales_loss: bool = False, ema: float | None = None
+    ) -> None:
+        self.model, self.ema = model, ema
         for state in state_names(model):
             if not state.frozen:  # now, so that what an evaluation compiles before the first step stays valid
                 state.make_writable()
@@ -29,6 +31,10 @@ class TrainingState:
         self.count = Buffer(np.array(0, np.float32))
         # What a sparse exchange has not sent yet. Each rank has its own.
         self.residuals: dict[Parameter, Buffer] = {}
+        # Of the last update, before clipping. It costs a pass over the gradients, so it starts off.
+        self.gradient_norm: Buffer | None = None
+        # The names of the loss's terms, by whether the step trains.
+        self.loss_terms: dict[bool, tuple[str, ...]] = {}
 
     def names(self) -> dict[Any, str]:
         """Every piece of state, with the name that it has in a graph or a file."""

@@ -1,18 +1,24 @@
 """Takes training steps: the one path behind `Trainer.step`, `fit` and the commands."""
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from onward.frontend.jit import Jit
 from onward.frontend.optim.optimizer import rate_after
-from onward.frontend.state import Parameter
+from onward.frontend.state import Buffer, Parameter
 from onward.frontend.tensor import Tensor
 from onward.frontend.trace import INFERENCE, Trace
 from onward.ir import Array
+from onward.ir.inference import DynamicShapeError
 from onward.runtime import exclusive, exclusively
 from onward.training.exchange.single import Exchange, Work
 from onward.training.score import Score
+from onward.training.step.average import averaged
 from onward.training.step.batch import HostBatch
 from onward.training.step.fast_path import FastPath, fast_path
 from onward.training.step.lazy_result import score_of
@@ -24,7 +30,7 @@ _Result = TypeVar("_Result")
 class Stepper:
     def __init__(self, exchange: Exchange, accumulate: int) -> None:
         self.exchange, self.accumulate = exchange, accumulate
-        self.world, self.tracer, self.eager = exchange.world, exchange.tracer, exchange.eager
+        self.world, self.tracer = exchange.world, exchange.tracer
         self.jit: Jit = exchange.jit
         self.state, self.loss, self.optimizer = self.tracer.state, self.tracer.loss, self.tracer.optimizer
         self.model = self.state.model
@@ -36,9 +42,13 @@ class Stepper:
         # By whether the step also counts correct answers.
         self._fast_paths: list[FastPath | None] = [None, None]
 
+    @property
+    def eager(self) -> bool:
+        return self.exchange.eager
+
     def train(self, x: Any, y: Any) -> Score:
         """One batch, and the update if it is due. The score is that of all ranks."""
-        return self.step(x, y, score_of, accuracy=True)
+        return self.step(x, y, self._read_training, accuracy=True)
 
     def step(self, x: Any, y: Any, read: Callable[[Any], _Result], *, accuracy: bool) -> _Result:
         """`read` gets the packed score, before the next step can overwrite it."""
@@ -54,7 +64,24 @@ class Stepper:
     def score(self, x: Any, y: Any, read: Callable[[Any], Score] = score_of) -> Score:
         """Loss and accuracy of one batch in inference mode, on this rank."""
         work = _work(StepTracer.forward, accuracy=True)
-        return read(self.exchange.run_locally(work, HostBatch.of(self.model, x, y), INFERENCE).result)
+        result = self.exchange.run_locally(work, HostBatch.of(self.model, x, y), INFERENCE).result
+        return self.read_score(result, read)
+
+    def read_score(self, result: Any, read: Callable[[Any], Score], *, training: bool = False) -> Score:
+        """`read` gets the packed score without the named terms of the loss, which end it."""
+        if not (names := self.state.loss_terms.get(training)):
+            return read(result)
+        sums, start = result() if callable(result) else result, -2 * len(names)
+        terms = dict(zip(names, sums[start:].reshape(-1, 2).tolist(), strict=True))
+        return replace(read(sums[:start]), term_sums=terms)
+
+    def measure_gradient_norm(self) -> None:
+        if self.state.gradient_norm is None:
+            self.state.gradient_norm = Buffer(np.array(0, np.float32))
+            self.jit.cache.clear()
+
+    def averaged(self) -> AbstractContextManager[None]:
+        return averaged(self.state.slots if self.state.ema else {})
 
     @exclusively
     def observe(self, batch: HostBatch, observer: Callable[..., Any]) -> Any:
@@ -81,9 +108,18 @@ class Stepper:
             self.state.learning_rate.variable.write(rate)
             self._rate = rate
 
+    def _read_training(self, result: Any) -> Score:
+        return self.read_score(result, score_of, training=True)
+
     def _train(self, x: Any, y: Any, *, accuracy: bool) -> Array | Callable[[], Array]:
         batch, work = HostBatch.of(self.model, x, y), self._next_work(accuracy=accuracy)
-        outcome = self.exchange.train(work, batch, self._pending_rows, self._rate or 0)
+        try:
+            outcome = self.exchange.train(work, batch, self._pending_rows, self._rate or 0)
+        except DynamicShapeError as error:
+            if self.exchange.eager:
+                raise
+            self.exchange.go_op_by_op(error)  # on all ranks, which then need other work
+            return self._train(x, y, accuracy=accuracy)
         self.pending_batches += 1
         if work.updates:
             if outcome.repeatable:

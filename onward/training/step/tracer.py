@@ -9,25 +9,28 @@ import numpy as np
 
 from onward import passes
 from onward.backends import BackendChoice
+from onward.data.targets import map_arrays
 from onward.errors import OnwardError
 from onward.frontend.imported.model import ImportedModel, why_no_gradient
 from onward.frontend.inputs import call_traced, types_of
 from onward.frontend.jit.compiled import prepared, transformed
 from onward.frontend.jit.outputs import map_tensors, tensors_in
-from onward.frontend.losses import Loss, count_correct, decisions, sum_and_count
+from onward.frontend.losses import Loss, count_correct, decisions, sum_and_count, terms_of
 from onward.frontend.optim import Optimizer
-from onward.frontend.optim.optimizer import trace_update
+from onward.frontend.optim.optimizer import Slots, norm_of, trace_update
 from onward.frontend.state import Buffer, Parameter
 from onward.frontend.tensor import Tensor
 from onward.frontend.trace import Trace
 from onward.ir import Value, constant, full, op, scope, type_of
 from onward.ir.types import FLOAT32, DType
+from onward.training.step.average import trace_average
 from onward.training.step.batch import HostBatch
 from onward.training.step.loss_scale import all_finite, write_only_if
 from onward.training.step.state import TrainingState
 
 Gradients = dict[Parameter, Value]
 # The fields of a `Score`. In inference a classifier's decisions follow them, for the confusion matrix.
+# The sum and the count of each named term of the loss come last.
 Sums = dict[str, Value]
 
 
@@ -111,11 +114,15 @@ class StepTracer:
         """The model's output, and the target."""
         trace.random_state = self.state.seed, self.state.updates, self.state.first_row
         output = call_traced(self.state.model, types_of(batch.inputs), trace)
-        return output, None if batch.target is None else Tensor(trace.feed("target", type_of(batch.target)))
+        return output, map_arrays(lambda array: Tensor(trace.feed("target", type_of(array))), batch.target)
 
     def _score(self, trace: Trace, output: Any, target: Any, *, accuracy: bool) -> Sums:
         with scope("loss"):
-            score = dict(zip(("total", "count"), sum_and_count(self.loss(output, target)), strict=True))
+            result = self.loss(output, target)
+            terms = terms_of(result)
+            score = dict(zip(("total", "count"), sum_and_count(terms or result), strict=True))
+            if accuracy and terms:  # these two keep their place in the packed score
+                score["correct"] = score["labelled"] = constant(0, FLOAT32)
             if accuracy and (counts := count_correct(output, target, self.loss)):
                 score["correct"], score["labelled"] = counts
                 if (
@@ -124,6 +131,10 @@ class StepTracer:
                     and (made := decisions(output, target, self.loss))
                 ):
                     score["wanted"], score["chosen"] = (classes.astype(FLOAT32) for classes in made)
+        if accuracy:
+            self.state.loss_terms[trace.training] = tuple(terms)
+            for number, term in enumerate(terms.values()):
+                score[f"total{number}"], score[f"count{number}"] = sum_and_count(term)
         return score
 
     def loss_and_gradients(self, trace: Trace, batch: HostBatch) -> dict[str, Tensor]:
@@ -178,6 +189,11 @@ class StepTracer:
         state, gradients = self.state, self.reducer.sum_gradients(trace, gradients)
         finite = self._finite(trace, gradients.values()) if state.loss_scale else None
         trace_update(self.optimizer, gradients, state.learning_rate.value, state.slots, state.model)
+        if state.gradient_norm is not None:
+            trace.write(state.gradient_norm, norm_of(gradients.values()))
+        if state.ema:
+            for parameter in gradients:
+                trace_average(trace.read(parameter), Slots(parameter, state.slots), state.ema)
         if state.loss_scale and finite is not None:
             write_only_if(trace, finite)
             state.loss_scale.adapt(trace, finite)

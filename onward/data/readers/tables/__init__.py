@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from onward.data.dataset import DataInfo, Dataset, describe_text
 from onward.data.labels import Classes, as_target
@@ -11,7 +12,7 @@ from onward.data.readers.spool import Spool
 from onward.data.readers.tables.converter import Converter
 from onward.data.readers.tables.delimited import open_delimited
 from onward.data.readers.tables.json_lines import open_json_lines
-from onward.data.readers.tables.parquet import open_parquet
+from onward.data.readers.tables.parquet import open_frame, open_parquet
 from onward.data.readers.tables.planning import USUAL_LABELS, Planner
 from onward.data.readers.tables.table import Table, name_key, no_rows
 from onward.data.request import Request
@@ -24,12 +25,13 @@ from onward.errors import DataError, warn
 from onward.ir import Array
 
 
-def load_table(path: Path, request: Request) -> Dataset:
+def load_table(path: Path, request: Request, frame: Any = None) -> Dataset:
+    """With a DataFrame, `path` is only its name."""
     if request.decimal not in (None, ".", ","):
         raise DataError(f"--decimal takes a point or a comma, not {request.decimal!r}.")
     encoder = request.encoder
     with errors_about(path):
-        table = _open(path, request)
+        table = open_table(path, request) if frame is None else open_frame(frame, request.decimal)
         planner = Planner(table, request)
         schema, classes = planner.plan()
         is_text = schema.columns[0].kind == "text"
@@ -44,7 +46,7 @@ def load_table(path: Path, request: Request) -> Dataset:
     return Dataset(path.stem, Samples(converter.inputs(), target), None, info)
 
 
-def _open(path: Path, request: Request) -> Table:
+def open_table(path: Path, request: Request) -> Table:
     if path.suffix.lower() in PARQUET_SUFFIXES:
         return open_parquet(path, request.decimal)
     text = TextFile(path, request.encoding)

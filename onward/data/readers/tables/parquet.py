@@ -1,9 +1,9 @@
-"""Parquet files. Structs and lists become columns such as a.b and a[0]."""
+"""Parquet files and DataFrames. Structs and lists become columns such as a.b and a[0]."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,40 +18,58 @@ from onward.errors import DataError
 _CELLS_AT_ONCE, _MOST_ROWS = 1 << 20, 1 << 13
 
 
+# Yields the rows in batches of at most so many.
+_Batches = Callable[[int], Iterable[pa.RecordBatch]]
+
+
 def open_parquet(path: Path, decimal: str | None) -> Table:
-    first = next(_chunks(path, 64, None, set()), None)
+    return _table_of(partial(_batches_in, path), decimal)
+
+
+def open_frame(frame: Any, decimal: str | None) -> Table:
+    """Takes what Arrow can read, as the frames of pandas and Polars. The index of pandas is no column."""
+    try:
+        table = (
+            pa.Table.from_pandas(frame, preserve_index=False) if hasattr(frame, "iloc") else pa.table(frame)
+        )
+    except (pa.ArrowException, ValueError) as error:
+        raise DataError(f"Give each column a name of its own, and cells of one type ({error}).") from error
+    return _table_of(table.to_batches, decimal)
+
+
+def _table_of(batches: _Batches, decimal: str | None) -> Table:
+    first = next(_chunks(batches, 64, None, set()), None)
     if first is None:
         raise no_rows()
     names = list(first.columns)
     rows = min(_MOST_ROWS, _CELLS_AT_ONCE // max(1, len(names)))
-    return Table(names, partial(_chunks, path, rows, names, set()), decimal or ".")
+    return Table(names, partial(_chunks, batches, rows, names, set()), decimal or ".")
 
 
-def _chunks(path: Path, rows: int, names: list[str] | None, late: set[str]) -> Iterator[Chunk]:
+def _chunks(batches: _Batches, rows: int, names: list[str] | None, late: set[str]) -> Iterator[Chunk]:
     done = 0
-    with _reading(path) as file:
-        for batch in file.iter_batches(rows, use_threads=False):
-            batch.validate(full=True)
-            pairs = zip(batch.schema.names, batch.columns, strict=True)
-            columns = dict(column for name, cells in pairs for column in _flattened(name.strip(), cells))
-            if names is not None:
-                warn_of_late_columns(columns.keys() - names, late)
-                nothing = pa.nulls(len(batch), pa.string())
-                columns = {name: columns.get(name, nothing) for name in names}
-            if len(batch):
-                yield Chunk(columns, range(done + 1, done + 1 + len(batch)), "Row")
-            done += len(batch)
+    for batch in batches(rows):
+        pairs = zip(batch.schema.names, batch.columns, strict=True)
+        columns = dict(column for name, cells in pairs for column in _flattened(name.strip(), cells))
+        if names is not None:
+            warn_of_late_columns(columns.keys() - names, late)
+            nothing = pa.nulls(len(batch), pa.string())
+            columns = {name: columns.get(name, nothing) for name in names}
+        if len(batch):
+            yield Chunk(columns, range(done + 1, done + 1 + len(batch)), "Row")
+        done += len(batch)
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[pq.ParquetFile]:
+def _batches_in(path: Path, rows: int) -> Iterator[pa.RecordBatch]:
     with opened(path, expected=("parquet",)):
         try:
             with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
                 check_width(file.metadata.num_columns)
                 if file.metadata.num_rows > MAX_ROWS:
                     raise DataError(f"It has more rows than the limit of {MAX_ROWS:,}. Save a part of it.")
-                yield file
+                for batch in file.iter_batches(rows, use_threads=False):
+                    batch.validate(full=True)
+                    yield batch
         except (pa.ArrowException, OSError, ValueError) as error:
             cause = " ".join(str(error).split())
             raise DataError(f"It is damaged, or not Parquet ({cause}). Save it again.") from error

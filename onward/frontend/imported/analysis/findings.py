@@ -9,38 +9,25 @@ import numpy as np
 
 from onward.errors import OnwardWarning
 from onward.frontend.imported.analysis import tables
-from onward.frontend.imported.analysis.quantization import ROUNDING, is_quantized
+from onward.frontend.imported.analysis.quantization import is_quantized
 from onward.frontend.imported.analysis.results import Analysis
-from onward.frontend.imported.analysis.structure import downstream, label_of, some
+from onward.frontend.imported.analysis.structure import some
 from onward.frontend.imported.analysis.torch_hints import KEEP_EVERYTHING, TorchHints
 from onward.frontend.imported.analysis.weights import Weight, readers_of
 from onward.frontend.imported.surgery.sharing import Tied, merged_with
 
 QUANTIZED = (
-    "The model is quantised: its weights are stored as integers, which cannot train. Fine-tune the float "
-    "model, and quantise it afterwards."
+    "The model is quantised in a form that ONNX Runtime's quantiser does not write, so its integers cannot "
+    "train. Fine-tune the float model, and quantise it afterwards."
 )
 _RENAMED = re.compile(r"onnx::\w+|val_\d+|\d+")
 
 
 def findings(file: Analysis) -> list[str]:
-    by_exporter = [*_merged(file.parameters), *_copies(file.parameters), *unlike_the_module(file)]
+    floats = [weight for weight in file.parameters if not weight.grid]
+    by_exporter = [*_merged(floats), *_copies(floats), *unlike_the_module(file)]
     advice = [KEEP_EVERYTHING] if by_exporter and TorchHints(file.model).exported else []
-    others = filter(None, [blocked_by_quantization(file), file.randomness])
-    return [*by_exporter, *advice, *_filter_banks(file), *others]
-
-
-def blocked_by_quantization(file: Analysis) -> str | None:
-    """A warning if the gradient of a trainable weight would have to pass through a rounding op."""
-    rounding = [node for node in file.nodes if node.op_type in ROUNDING]
-    trained = (value for weight in file.weights if weight.trains for value in weight.values)
-    varying = downstream(file.nodes, trained) if rounding else set()
-    if labels := [label_of(node) for node in rounding if node.inputs[0] in varying]:
-        return (
-            f"Quantisation stops the gradient ({some(labels)}), so the weights ahead of it learn only "
-            "through other paths, if any. Fine-tune the float model, and quantise it afterwards."
-        )
-    return None
+    return [*by_exporter, *advice, *_filter_banks(file), *filter(None, [file.randomness])]
 
 
 def why_untrainable(file: Analysis) -> str | None:
@@ -125,7 +112,12 @@ def _renamed(parameters: list[Weight]) -> Iterator[str]:
 
 def _filter_banks(file: Analysis) -> Iterator[str]:
     for weight in file.parameters:
-        is_bank = weight.trains and weight.stored.ndim > 2 and tables.is_filter_bank(weight.stored)
+        is_bank = (
+            weight.trains
+            and not weight.grid
+            and weight.stored.ndim > 2
+            and tables.is_filter_bank(weight.stored)
+        )
         if is_bank and any("Conv" in node.op_type for node in readers_of(weight, file.data)):
             yield (
                 f"{weight.name!r} holds windowed sines and cosines, the fixed filters of a Fourier "

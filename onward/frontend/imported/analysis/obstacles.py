@@ -1,16 +1,14 @@
 """Finds everything that prevents a file from training, so that it can all be reported at once."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
 import onnx_ir
 
 from onward import passes
 from onward.errors import OnwardError, ShapeError
-from onward.frontend.imported.analysis.findings import blocked_by_quantization, why_untrainable
-from onward.frontend.imported.analysis.quantization import is_quantized
+from onward.frontend.imported.analysis.findings import why_untrainable
 from onward.frontend.imported.analysis.results import Analysis
 from onward.frontend.imported.analysis.structure import (
     downstream,
@@ -22,14 +20,15 @@ from onward.frontend.imported.analysis.structure import (
 )
 from onward.frontend.imported.probing import probes
 from onward.frontend.imported.replay import Replay
+from onward.frontend.imported.selections import Selection
 from onward.frontend.state import Parameter
 from onward.ir import Graph, Value, placeholder
+from onward.ir.inference import DynamicShapeError
 from onward.ir.reading.reader import IMPORTERS, op_of
 from onward.ir.schema import schema_of
 from onward.passes.autodiff.engine import active_nodes
 from onward.passes.autodiff.registry import is_differentiable
 
-_QUANTIZED_OP = re.compile(r"\.Q[A-Z]|Quant|Integer|NBits|Bnb4")
 _CUT = "cut the model before it with `outputs=` (--cut)"
 
 
@@ -42,16 +41,16 @@ def unknown_ops(file: Analysis) -> list[str]:
     if not unknown:
         return []
     ops = ", ".join(f"{op} ({some(labels)})" for op, labels in unknown.items())
-    if is_quantized(file.nodes) and all(_QUANTIZED_OP.search(op) for op in unknown):
-        return [f"The model has unknown ops: {ops}. Quantisation made them, so use the float model."]
     return [f"The model has unknown ops: {ops}. Replace each, or {_CUT}."]
 
 
 class Trial:
     """Traces as much of a file as can be traced, and differentiates it."""
 
-    def __init__(self, file: Analysis) -> None:
-        self._file = file
+    def __init__(self, file: Analysis, shapes: Mapping[str, Sequence[int]]) -> None:
+        self._file, self._shapes = file, shapes
+        guessed = (port for port in file.inputs if port.name not in shapes)
+        self._guesses = any(not isinstance(dim, int) for port in guessed for dim in (port.shape or ())[1:])
         self.obstacles = unknown_ops(file)
         self.warnings: list[str] = []
         if cause := why_untrainable(file):
@@ -71,7 +70,7 @@ class Trial:
 
     def _best_probe(self) -> tuple[Replay | None, list[OnwardError]]:
         tried = []
-        for probe in probes(self._file):
+        for probe in probes(self._file, shapes=self._shapes):
             with probe.trace.active():
                 errors = self._read_all(probe)
             if not any(isinstance(error, ShapeError) for error in errors):
@@ -97,11 +96,16 @@ class Trial:
     def _report(self, errors: list[OnwardError], *, probed: bool) -> None:
         if not probed:
             self.warnings.append("No example input could be made up, so shapes were not checked.")
-        for error in errors:
-            if self._file.has_dynamic_axes and isinstance(error, ShapeError):
-                self.warnings.append(f"The model fits none of the sizes tried for its dynamic axes. {error}")
-            else:
-                self.obstacles.append(str(error))
+        misfits = [error for error in errors if self._guesses and isinstance(error, ShapeError)]
+        dynamic = [error for error in errors if isinstance(error, DynamicShapeError)]
+        if misfits:
+            self.warnings.append(
+                "The model fits none of the sizes tried for its dynamic axes; name some with --shape. "
+                f"{misfits[0]}"
+            )
+        if dynamic:
+            self.warnings.append(f"A loss that reads past this node trains op by op. {dynamic[0]}")
+        self.obstacles += [str(error) for error in errors if error not in (*misfits, *dynamic)]
 
     def _differentiate(self, probe: Replay, *, whole: bool) -> None:
         trace = probe.trace
@@ -124,13 +128,13 @@ class Trial:
         graph, values = self._file.graph, probe.values
         unread = (node for node in self._file.nodes if node.graph is graph and node.outputs[0] not in values)
         wanted = [*graph.outputs, *(value for node in unread for value in operands(node))]
-        return [values[value] for value in wanted if value in values and values[value].is_float]
+        ends = (x.padded if isinstance(x := values.get(value), Selection) else x for value in wanted)
+        return [x for x in ends if x is not None and x.is_float]
 
     def _report_unreached(self, unreached: set[int], trainable: int) -> None:
-        if trainable and len(unreached) == trainable:
+        if trainable and len(unreached) == trainable and not any(w.grid for w in self._file.weights):
             self.obstacles.append(
-                blocked_by_quantization(self._file)
-                or "No floating-point output has a gradient for any trainable weight. Choose the scores "
+                "No floating-point output has a gradient for any trainable weight. Choose the scores "
                 "as the output with `outputs=` (--cut)."
             )
         elif names := [weight.name for weight in self._file.weights if id(weight.holder) in unreached]:
@@ -144,7 +148,7 @@ def _is_known(node: onnx_ir.Node, file: Analysis) -> bool:
 
 def _without_rule(file: Analysis) -> list[onnx_ir.Node]:
     """The nodes that need a gradient rule and have none, judged from the file without tracing it."""
-    trained = [value for weight in file.weights if weight.trains for value in weight.values]
+    trained = [value for w in file.weights if w.trains and not w.grid for value in w.values]
     floats = [y for y, port in zip(file.graph.outputs, file.outputs, strict=True) if "float" in port.dtype]
     carriers = [node for node in live_nodes(file.graph, floats) if _may_carry_gradients(node, file)]
     varying = downstream(carriers, trained)

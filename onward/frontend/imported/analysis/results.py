@@ -98,7 +98,9 @@ class Analysis:
     @cached_property
     def large_constants(self) -> dict[onnx_ir.Value, Buffer]:
         """Constants such as quantised weights, as frozen state that all programs share and none copies."""
-        held = {id(weight.payload) for weight in self.weights if weight.holder is not None}
+        held = {
+            id(weight.payload) for weight in self.weights if weight.holder is not None and not weight.grid
+        }
         buffers = {}
         for value, payload in stored_values(self.graph):
             # ONNX Runtime packs elements of less than a byte and NumPy does not, so those cannot be bound.

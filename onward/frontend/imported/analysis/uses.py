@@ -24,7 +24,13 @@ LAYER_INPUTS: dict[str, range | tuple[int, ...]] = {
     "DeformConv": (1, 3),
     "EmbedLayerNormalization": (2, 3, 4, 5, 6),
     "Gather": (0,),
-    "MatMulNBits": (5,),
+    **dict.fromkeys(("ConvInteger", "MatMulInteger"), (1,)),
+    "DynamicQuantizeLSTM": (1, 2, 3, 7),
+    "DynamicQuantizeMatMul": (1, 4),
+    "MatMulIntegerToFloat": (1, 6),
+    "MatMulNBits": (1, 5),
+    "QAttention": (1, 2),
+    **dict.fromkeys(("QGemm", "QLinearConv", "QLinearMatMul"), (3,)),
     "MultiHeadAttention": (0, 1, 2, 3),
 }
 # Other inputs that may be learned, besides the first input of any op.
@@ -36,8 +42,8 @@ _OPERAND_INPUTS: dict[str, range | tuple[int, ...]] = {
     **dict.fromkeys(("BiasSoftmax", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), (1,)),
 }
 _NO_GRADIENT = frozenset(
-    """ArgMax ArgMin Cos DynamicQuantizeLinear Equal EyeLike Greater GreaterOrEqual Less LessOrEqual NonZero
-    QuantizeLinear RandomNormalLike RandomUniformLike Range Shape Sin Size""".split()  # noqa: SIM905
+    """ArgMax ArgMin Cos Equal EyeLike Greater GreaterOrEqual Less LessOrEqual NonZero
+    RandomNormalLike RandomUniformLike Range Shape Sin Size""".split()  # noqa: SIM905
 )
 # Ops that pass their elements through, at most rearranged or cast.
 VIEWS = ("Cast", "CastLike", "Identity", "Transpose", *sorted(RESHAPES))
@@ -87,7 +93,7 @@ class Uses:
         """For an operand of a node that reads only weights: the use of that node's results."""
         later = [use for output in node.outputs if (use := self.of(output))]
         best = max(later, key=_rank, default=own._replace(kind=Kind.FIXED))
-        if node.op_type in VIEWS or best.kind == Kind.FIXED:
+        if node.op_type in (*VIEWS, "QuantizeLinear", "DequantizeLinear") or best.kind == Kind.FIXED:
             return best
         if own.kind > best.kind and node.op_type != "Gather":
             return own

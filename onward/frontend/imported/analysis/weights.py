@@ -1,4 +1,4 @@
-"""The floating-point tensors of a file, each with its role and the state that holds its current value."""
+"""The float and quantised tensors of a file, each with its role and the state that holds its value."""
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +12,8 @@ from onward.frontend.imported.analysis.structure import label_of
 from onward.frontend.imported.analysis.uses import Uses
 from onward.frontend.imported.files.tensors import Payload
 from onward.frontend.imported.precision import converted
+from onward.frontend.imported.quantized.finding import grid_of
+from onward.frontend.imported.quantized.grid import Grid, Master
 from onward.frontend.nn.module import Saved
 from onward.frontend.state import Buffer, Parameter, State
 from onward.frontend.trace import unused_name
@@ -20,6 +22,7 @@ from onward.ir.reading.reader import op_of
 from onward.ir.types import FLOAT32, FLOAT64, FLOATS
 
 _LEARNED = Verdict("parameter", "attribute of a linear model")
+_QUANTIZED = Verdict("parameter", "quantised, and trained as floats")
 _FITTED = Verdict("constant", "scales the input")
 _WEIGHT_ATTRIBUTES = {
     "ai.onnx.ml.LinearClassifier": {"coefficients": _LEARNED, "intercepts": _LEARNED},
@@ -48,6 +51,7 @@ class Weight:
     values: list[onnx_ir.Value] = field(default_factory=list)
     attributes: list[tuple[onnx_ir.Node, str]] = field(default_factory=list)
     holder: Holder | None = None  # None for a constant that is not saved
+    grid: Grid | None = None  # if the file stores it as integers
 
     @property
     def stored(self) -> Array:
@@ -69,12 +73,17 @@ class Weight:
         if self.holder is None or (isinstance(self.holder, State) and self.holder.from_source):
             return stored
         trained = self.holder.numpy()
+        if self.grid:
+            return self.grid.encode(trained)
         # A float64 weight that training has not changed keeps its full precision.
         untouched = stored.itemsize > trained.itemsize and np.array_equal(trained, converted(stored, FLOAT32))
         return stored if untouched else converted(trained, stored.dtype, self.name)
 
     def hold(self) -> None:
         """Gives it state of the kind that its role calls for, which views its current elements."""
+        if self.grid:
+            self.holder = Master(self.grid)
+            return
         kind: type[State] = Parameter if self.verdict.role == "parameter" else Buffer
         elements = self.current()
         state = kind.viewing(converted(elements, FLOAT32) if elements.dtype == FLOAT64 else elements, FLOAT32)
@@ -120,6 +129,10 @@ def _collect(judge: Judge, graph: onnx_ir.Graph) -> dict[int, Weight]:
         if not hasattr(payload, "dtype") or payload.dtype.numpy() in FLOATS:
             new = Weight(str(value.name), payload, judge(value, array_in(payload)))
             found.setdefault(id(payload), new).values.append(value)
+        elif grid := grid_of(value, judge.uses):
+            found.setdefault(
+                id(payload), Weight(str(value.name), payload, _QUANTIZED, grid=grid)
+            ).values.append(value)
     for node in judge.uses.nodes:
         for name, verdict in _WEIGHT_ATTRIBUTES.get(op_of(node), {}).items():
             if name in node.attributes and (payload := node.attributes[name].value):

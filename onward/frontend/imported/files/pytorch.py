@@ -1,4 +1,4 @@
-"""Exports a PyTorch module with the flags that keep everything. PyTorch is imported only when one is given."""
+"""Exports a PyTorch module with the flags that keep everything. Only then is PyTorch imported."""
 
 import logging
 import warnings
@@ -46,13 +46,13 @@ class TorchSource:
                 return None
             return dict.fromkeys(range(min(x.ndim, 1 if x.is_floating_point() else 2)), torch.export.Dim.AUTO)
 
-        shapes = torch.export.ShapesCollection()
+        shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call, unused-ignore]
         for x in filter(torch.is_tensor, (*self._args, *self._kwargs.values())):
             shapes[x] = dynamic_axes(x)
         names = list(self._inferred) if isinstance(self._inferred, Mapping) else None
         with self._in_mode(training=True), _quietly():
             try:
-                program = torch.onnx.export(
+                program: Any = torch.onnx.export(
                     self._module,
                     self._args,
                     kwargs=self._kwargs,
@@ -69,10 +69,11 @@ class TorchSource:
                 cause = _first_line(error.__cause__ or error)
                 raise ModelError(f"PyTorch cannot export {self._name} to ONNX: {cause}") from error
         _name_batch_axis(program.model.graph)
-        return onnx_ir.to_proto(program.model)
+        proto: onnx.ModelProto = onnx_ir.to_proto(program.model)
+        return proto
 
     def frozen_names(self) -> set[str]:
-        """The weights without a gradient, and the statistics of layers that were left out of training mode."""
+        """The weights without a gradient, and the statistics of layers that are not in training mode."""
         module = self._module
         frozen = {name for name, p in module.named_parameters(remove_duplicate=False) if not p.requires_grad}
         for prefix, layer in module.named_modules() if module.training else ():
@@ -86,7 +87,7 @@ class TorchSource:
         from torch.utils._pytree import tree_leaves
 
         def arrays(tree: Any) -> list[Any]:
-            tensors = (x.cpu() for x in tree_leaves(tree) if torch.is_tensor(x))
+            tensors = (x.detach().cpu() for x in tree_leaves(tree) if torch.is_tensor(x))
             return [(x.float() if x.is_floating_point() else x).numpy() for x in tensors]
 
         named = {name: found[0] for name, x in self._kwargs.items() if (found := arrays(x))}

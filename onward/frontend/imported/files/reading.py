@@ -23,6 +23,7 @@ Source = str | os.PathLike[str] | onnx.ModelProto | Any
 MODEL_FILE, METRICS_FILE, CHECKPOINT_FOLDER = "model.onnx", "metrics.jsonl", "checkpoint"
 
 _MAX_PROTO_BYTES = (1 << 31) - 1
+_RETIRED = ("broadcast", "consumed_inputs", "is_test")
 _FETCH_AGAIN = "Fetch or export it again."
 _CONVERT = "Convert it to ONNX first."
 # The offset and the magic bytes of each, what it is, and what to do.
@@ -52,6 +53,7 @@ def read_model(source: Source) -> onnx_ir.Model:
     proto = _copy(source) if path is None else _parse(path)
     try:
         check_proto(proto)
+        proto = _upgraded(proto)
         rename_clashing_results(proto)
         model = model_of(proto)
         check_graph(model)
@@ -60,6 +62,17 @@ def read_model(source: Source) -> onnx_ir.Model:
         raise ModelError(f"{label} cannot be read: {_root_cause(error)}") from None
     map_external_data(model, path)
     return model
+
+
+def _upgraded(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """Before opset 7, ops had attributes that no runtime reads any more, such as `broadcast`."""
+    is_old = any(entry.domain in ("", "ai.onnx") and entry.version < 7 for entry in proto.opset_import)
+    if not (is_old and any(a.name in _RETIRED for node in proto.graph.node for a in node.attribute)):
+        return proto
+    try:
+        return onnx.version_converter.convert_version(proto, 7)
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise ValueError(f"ONNX's converter cannot bring it to opset 7 ({error}). Export it again.") from None
 
 
 def _copy(source: Any) -> onnx.ModelProto:

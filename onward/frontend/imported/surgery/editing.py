@@ -60,6 +60,13 @@ class Editor:
 
 def extract(model: onnx_ir.Model, names: Sequence[str]) -> onnx_ir.Model:
     """A copy that returns the named tensors. A node's name stands for its first output."""
+    copy, values = with_tensors(model, names)
+    set_outputs(copy.graph, values)
+    return copy
+
+
+def with_tensors(model: onnx_ir.Model, names: Sequence[str]) -> tuple[onnx_ir.Model, list[onnx_ir.Value]]:
+    """A copy, and the named tensors in it."""
     copy = clone(model)
     if not set(names) <= _values_by_name(copy.graph).keys():
         copy = inlined(copy)
@@ -71,8 +78,7 @@ def extract(model: onnx_ir.Model, names: Sequence[str]) -> onnx_ir.Model:
             close = ", ".join(map(repr, difflib.get_close_matches(str(name), found, cutoff=0.4)))
             advice = f"The closest are {close}." if close else "A viewer such as Netron shows their names."
             raise ModelError(f"The model's main graph has no tensor or node {name!r}. {advice}")
-    set_outputs(copy.graph, list(dict.fromkeys(found[name] for name in names)))
-    return copy
+    return copy, list(dict.fromkeys(found[name] for name in names))
 
 
 def set_outputs(graph: onnx_ir.Graph, outputs: Sequence[onnx_ir.Value]) -> None:

@@ -30,13 +30,26 @@ from onward.ir.schema import ELEMENTWISE, RESHAPES
 from onward.ir.types import FLOAT32
 
 _CHANNELS_FIRST = ("Conv", "Pool", "BatchNormalization", "InstanceNormalization", "GroupNorm", "Resize")
-_LAYOUT_KEEPING = frozenset({*ELEMENTWISE, "Concat", "Dropout", "Pad", "ReduceMean", "Slice"})
+_LAYOUT_KEEPING = frozenset(
+    {
+        *ELEMENTWISE,
+        "QuantizeLinear",
+        "DequantizeLinear",
+        "QLinearAdd",
+        "Concat",
+        "Dropout",
+        "Pad",
+        "ReduceMean",
+        "Slice",
+    }
+)
 _POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "ReduceMean")
 _ACTIVATIONS = ("Log", "LogSoftmax", "Normalizer", "Sigmoid", "Softmax")
+_ROUNDING = ("QuantizeLinear", "DequantizeLinear")
 # What may lie between the last layer and the output.
-_TAIL = frozenset(
+TAIL = frozenset(
     {*RESHAPES, *_POOLS, *_ACTIVATIONS, "BatchNormalization", "Cast", "Dropout", "Identity"}
-    | {"Resize", "Transpose", "Upsample"}
+    | {"Resize", "Transpose", "Upsample", *_ROUNDING}
 )
 
 
@@ -179,7 +192,7 @@ def _is_tail(node: onnx_ir.Node, stored: list[int], passed: list[str]) -> bool:
         return len(stored) == 1 and _stored_input(node, stored[0]).size == 1
     if node.op_type == "Relu":  # SqueezeNet's, before its pooling
         return any(pool in passed for pool in _POOLS)
-    return node.op_type in _TAIL and not (node.op_type == "BatchNormalization" and "Relu" in passed)
+    return node.op_type in TAIL and not (node.op_type == "BatchNormalization" and "Relu" in passed)
 
 
 def _stored_input(node: onnx_ir.Node, position: int) -> Value:
@@ -240,7 +253,7 @@ class _Replacement:
         needed = set(live_nodes(self._editor.graph, [scores]))
         for node in self._editor.graph:
             read = self.affected.intersection(operands(node))
-            if read and read <= changed and (node in needed or node.op_type in _TAIL | {"ArgMax"}):
+            if read and read <= changed and (node in needed or node.op_type in TAIL | {"ArgMax"}):
                 self._fit(node)
                 changed.update(node.outputs)
         return changed
@@ -248,6 +261,8 @@ class _Replacement:
     def _fit(self, node: onnx_ir.Node) -> None:
         widened = self._old == 1 < self._classes and not self._is_conv
         is_dropped = self._ends_in_logits and node.op_type in _ACTIVATIONS
+        if node.op_type in _ROUNDING:  # to the range of the old scores
+            is_dropped, node.domain, node.outputs[0].type = True, "", None
         if node.op_type == "BatchNormalization":
             for position, fill in enumerate((1, 0, 0, 1), start=1):
                 self._store(node, position, np.full(self._classes, fill, _stored_input(node, position).dtype))

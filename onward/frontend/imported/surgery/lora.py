@@ -15,9 +15,12 @@ from onward.frontend.state import Parameter
 from onward.frontend.trace import current_trace
 from onward.ir import Array, Shape, Value, constant, op
 from onward.ir.reading import SourceNode
+from onward.ir.reading.reader import translate
 
 _ADAPTABLE = frozenset(
-    "Attention Conv Einsum FusedConv FusedGemm FusedMatMul Gemm GRU LSTM MatMul RNN".split()  # noqa: SIM905
+    """Attention Conv Einsum FusedConv FusedGemm FusedMatMul Gemm GRU LSTM MatMul RNN
+    ConvInteger DynamicQuantizeLSTM DynamicQuantizeMatMul MatMulInteger MatMulIntegerToFloat MatMulNBits
+    QAttention QGemm QLinearConv QLinearMatMul""".split()  # noqa: SIM905
 )
 
 
@@ -85,10 +88,17 @@ def adapt(weights: Sequence[Weight], uses: Uses, rank: int, scale: float) -> lis
 
 
 def _holds_outputs_first(layer: onnx_ir.Node, position: int) -> bool:
-    if "Conv" in layer.op_type:
+    if "Conv" in layer.op_type or layer.op_type == "MatMulNBits":
         return True
     transposed = made_by(layer.inputs[position], "Transpose") is not None
     return transposed != bool(layer.attributes.get_int("transB", 0))
+
+
+def branched(source: SourceNode, adapter: LowRank) -> Value:
+    """A packed matmul with its adapters beside it. Merged, they would be lost in the coarse rounding."""
+    frozen, x = translate(source)[0], source.operand(0)
+    a, b = adapter.a.value.astype(x.dtype), (adapter.b.value * adapter.scale).astype(x.dtype)
+    return frozen + (x @ a.mT) @ b.mT
 
 
 def factored(source: SourceNode, adapted: Mapping[Value, LowRank]) -> Value | None:

@@ -1,5 +1,6 @@
 """Tying weights together, and separating those that an exporter merged because they were equal."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
@@ -68,6 +69,22 @@ def tie(weights: Sequence[Weight], leader: Weight, follower: Weight) -> None:
     moved = [w for w in weights if w.holder is old or (isinstance(w.holder, Tied) and w.holder.source is old)]
     for weight, tied in [(w, Tied(root, w.holder.numpy())) for w in moved if w.holder is not None]:
         weight.holder = tied
+
+
+def equal_weights(files: Sequence[Sequence[Weight]]) -> Iterator[tuple[Weight, int, Weight]]:
+    """Yields a weight, the position of a later file, and a weight of it that is equal, or its transpose."""
+    earlier: dict[Hashable, Weight] = {}
+    for position, weights in enumerate(files):
+        own: dict[Hashable, Weight] = {}
+        for weight in (weight for weight in weights if not isinstance(weight.holder, Tied)):
+            array = weight.current()
+            name = weight.name if is_uniform(array) else None  # equal by chance, as biases of zeros are
+            keys = [(name, a.shape, a.dtype, hashlib.sha256(a.tobytes()).digest()) for a in (array, array.T)]
+            if leader := earlier.get(keys[0]) or earlier.get(keys[1]):
+                yield leader, position, weight
+            else:
+                own.setdefault(keys[0], weight)
+        earlier |= own
 
 
 def undo_ties(weights: Sequence[Weight], chosen: Sequence[Weight]) -> None:

@@ -6,7 +6,6 @@ from onward.ir.builder import op
 from onward.ir.ops.formulas import expm1, log1p, remainder
 from onward.ir.ops.indexing import along_axis, padded
 from onward.ir.reading.reader import SourceNode, importer
-from onward.ir.types import FLOAT32
 from onward.ir.value import Value
 
 
@@ -39,14 +38,6 @@ def _floored_remainder(source: SourceNode, a: Value, b: Value) -> Value | None:
     return remainder(a, b) if a.is_float and not source.attrs["fmod"] else None
 
 
-@importer("DequantizeLinear")
-def _dequantize(source: SourceNode, x: Value, scale: Value, zero: Value | None = None) -> Value | None:
-    attrs = dict(source.attrs)
-    if not (dtype := attrs.pop("output_dtype", 0)):
-        return None
-    return op.Cast(op.DequantizeLinear(x, scale.astype(FLOAT32), zero, **attrs), to=dtype)
-
-
 @importer("HammingWindow")
 def _hamming_window(source: SourceNode) -> list[Value] | None:
     """Opset 29 has other default coefficients."""
@@ -55,6 +46,8 @@ def _hamming_window(source: SourceNode) -> list[Value] | None:
 
 @importer("Gemm")
 def _gemm_of_any_rank(source: SourceNode, a: Value, b: Value, bias: Value | None = None) -> Value | None:
+    if a.ndim == 1 and source.opset < 29:  # ONNX Runtime takes a vector for one row
+        return source.emit([a.unsqueeze(0), b, bias], {**source.attrs, "transA": 0})[0]
     if source.opset < 29 or a.ndim == 2:
         return None
     attrs = source.attrs

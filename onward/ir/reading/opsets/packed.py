@@ -6,11 +6,18 @@ import numpy as np
 
 from onward.errors import ShapeError, UnsupportedError
 from onward.ir.builder import op
-from onward.ir.constants import array_of
+from onward.ir.ops.codes import TRAINED, as_float, is_computed
 from onward.ir.ops.packed import unpack_blocks
 from onward.ir.reading.reader import SourceNode, importer
+from onward.ir.schema import VIEWS
 from onward.ir.types import FLOAT32, INT64, TensorType
 from onward.ir.value import Value, constant, full
+
+_FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+_NF4 = (
+    *(-1, -0.69619280, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0),
+    *(0.07958030, 0.16093020, 0.24611230, 0.33791524, 0.44070983, 0.56261700, 0.72295684, 1),
+)
 
 
 @importer("com.microsoft.MatMulNBits")
@@ -19,8 +26,28 @@ def _matmul_nbits(source: SourceNode, x: Value, packed: Value, scales: Value) ->
     attrs = source.attrs
     if attrs.get("weight_prepacked"):
         raise UnsupportedError("MatMulNBits is not supported with weights that are prepacked for a GPU")
-    y = x @ _matrix(source, packed, scales, zeros, (attrs["N"], attrs["K"]), groups).mT
-    return y if bias is None else y + bias
+    if (matrix := _trained(packed)) is None:
+        matrix = _matrix(source, packed, scales, zeros, (attrs["N"], attrs["K"]), groups)
+    return x @ matrix.mT if bias is None else x @ matrix.mT + bias
+
+
+@importer("com.microsoft.MatMulBnb4")
+def _matmul_bnb4(source: SourceNode, x: Value, packed: Value, largest: Value) -> Value:
+    """The format of bitsandbytes: indices into a table, the first in a byte's high bits."""
+    attrs = source.attrs
+    table = np.array(_NF4 if attrs["quant_type"] else [*_FP4, *(-level for level in _FP4)], np.float32)
+    pairs = constant(np.stack([table.repeat(16), np.tile(table, 16)], axis=1))
+    levels = pairs.take(packed.astype(INT64)).reshape([-1]).slice(0, 0, attrs["N"] * attrs["K"])
+    scales = largest.astype(FLOAT32).take(np.arange(levels.size) // attrs["block_size"])
+    matrix = (levels * scales).reshape((attrs["N"], attrs["K"])).astype(x.dtype)
+    return x @ (matrix.mT if attrs.get("transB", 1) else matrix)
+
+
+def _trained(packed: Value) -> Value | None:
+    """The matrix itself, if it trains."""
+    if (node := packed.made_by(TRAINED, *VIEWS)) is None:
+        return None
+    return node.operands[0] if node.op == TRAINED else _trained(node.operands[0])
 
 
 def _matrix(
@@ -74,9 +101,11 @@ def _gather_blocks(
     if table.dtype == np.uint8:
         if axis or along != table.ndim - 1:
             raise UnsupportedError("a uint8 table must be gathered on its first axis, in blocks on its last")
-        taken = _packed_rows(source, table, places, scales, zeros)
+        matrix = _trained(table)
+        taken = _packed_rows(source, table, places, scales, zeros) if matrix is None else matrix.take(places)
     else:
-        taken = _widened(table).take(places, axis) if table.static else _widened(table.take(places, axis))
+        is_whole = table.static or is_computed(table)
+        taken = as_float(table).take(places, axis) if is_whole else as_float(table.take(places, axis))
         blocks = constant(np.arange(table.shape[along]) // size)
 
         def spread(x: Value) -> Value:
@@ -85,14 +114,9 @@ def _gather_blocks(
                 return x.take(places / size, axis)
             return x.take(places, axis).take(blocks, along + (ids.ndim - 1) * (along > axis))
 
-        taken = (taken if zeros is None else taken - spread(_widened(zeros))) * spread(scales.astype(FLOAT32))
+        taken = (taken if zeros is None else taken - spread(as_float(zeros))) * spread(scales.astype(FLOAT32))
     valid = (ids >= -count) & (ids < count)
     return taken.astype(scales.dtype).masked(valid.reshape(ids.shape + (1,) * (table.ndim - 1 - axis)))
-
-
-def _widened(x: Value) -> Value:
-    """ONNX Runtime has few kernels for elements of less than a byte."""
-    return constant(array_of(x), FLOAT32) if x.static else x.astype(FLOAT32)
 
 
 def _packed_rows(source: SourceNode, table: Value, ids: Value, scales: Value, zeros: Value | None) -> Value:

@@ -1,8 +1,9 @@
 """Ops that make a float tensor from integers and a few float operands."""
 
-from onward.ir import Value, emit, full, op
+from onward.ir import Node, Value, emit, full, op
+from onward.ir.ops.codes import TRAINED
 from onward.ir.ops.indexing import iota, padded
-from onward.passes.autodiff.registry import define
+from onward.passes.autodiff.registry import composite, define
 
 
 def _one_hot_values(g: Value, y: Value, indices: Value, depth: Value, values: Value, axis: int) -> Value:
@@ -19,6 +20,12 @@ def _scale(g: Value, y: Value, x: Value, scale: Value, *zero: Value, axis: int, 
         return terms.sum([other for other in range(x.ndim) if other != axis])
     blocks = padded(terms, {axis: (0, -x.shape[axis] % block_size)})
     return blocks.reshape([*scale.shape[: axis + 1], block_size, *scale.shape[axis + 1 :]]).sum(axis + 1)
+
+
+@composite(TRAINED)
+def _trained_codes(node: Node, codes: Value) -> Value:
+    """For an op that reads the integers themselves."""
+    return codes.astype(node.outputs[0].dtype)
 
 
 define("OneHot", None, None, _one_hot_values)

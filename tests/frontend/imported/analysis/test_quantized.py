@@ -6,7 +6,6 @@ import pytest
 from onnxruntime import quantization
 
 import onward
-from onward.errors import ModelError
 from tests.frontend.imported.files_and_runs import dense, model_from, moved, normal, roles, train
 
 X, LABELS = normal(4, 6), np.array([0, 1, 2, 0])
@@ -27,33 +26,37 @@ def quantized(folder, how, model=None, **options):
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
-def test_after_dynamic_quantisation_only_biases_train(tmp_path, per_channel):
+def test_after_dynamic_quantisation_weights_and_biases_train(tmp_path, per_channel):
     model = onward.load(quantized(tmp_path, "dynamic", per_channel=per_channel))
-    assert set(dict(model.named_parameters())) == {"body.bias", "fc.bias"}
+    names = {"body.bias", "fc.bias", *(f"{layer}.weight_Transposed_quantized" for layer in ("body", "fc"))}
+    assert set(dict(model.named_parameters())) == names
     losses = train(model, X, LABELS, steps=8)
     assert losses == sorted(losses, reverse=True)
-    assert moved(model, X, LABELS) == {"fc.bias"}
-    with pytest.raises(onward.OnwardError, match="The model is quantised"):
-        model.add_lora(1)
-    with pytest.raises(onward.OnwardError, match="Quantisation stops the gradient"):
-        train(model.freeze("fc.bias"), X, LABELS)
+    assert moved(model, X, LABELS) == names
+    assert moved(model.freeze().unfreeze("body.bias"), X, LABELS) == {"body.bias"}
 
 
-def test_after_static_quantisation_the_cause_is_named_and_a_new_head_trains(tmp_path):
+def test_after_static_quantisation_a_new_head_replaces_the_old(tmp_path):
     model = onward.load(quantized(tmp_path, "static"))
+    assert onward.inspect(model).trainable
+    names = {name.partition("_")[0] for name in moved(model.new_head(4), X, LABELS)}
+    assert names == {"body.weight", "body.bias", "fc.weight", "fc.bias"}
+    assert model(X).shape == (4, 4)
+
+
+def test_integers_in_plain_arithmetic_are_named_as_the_cause():
+    text = (
+        "g (float[N, 6] x) => (float[N, 6] y) { c = Cast<to = 1>(codes) u = Mul(c, step) y = MatMul(x, u) }"
+    )
+    model = onward.load(
+        model_from(text, {"codes": (normal(6, 6) * 40).astype(np.int8), "step": np.float32(0.1)})
+    )
     (obstacle,) = onward.inspect(model).obstacles
     assert obstacle.startswith("The model is quantised")
     for attempt in (lambda: train(model, X, LABELS), lambda: model.add_lora(1)):
         with pytest.raises(onward.OnwardError, match="The model is quantised") as refusal:
             attempt()
         assert "Unfreeze" not in str(refusal.value)
-    assert moved(model.new_head(3), X, LABELS) == {"head.weight", "head.bias"}
-
-
-def test_unknown_quantised_ops_are_put_down_to_quantisation(tmp_path):
-    path = quantized(tmp_path, "static", quant_format=quantization.QuantFormat.QOperator)
-    with pytest.raises(ModelError, match=r"QGemm.*Quantisation made them"):
-        onward.load(path)
 
 
 @pytest.mark.parametrize(

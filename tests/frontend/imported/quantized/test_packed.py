@@ -70,7 +70,12 @@ def test_columns_may_take_the_scales_of_any_block(zeros):
     node, stored = nbits("x", "y", 96, 5, zeros=zeros)
     node.input[4], stored["groups"] = "groups", RNG.permutation(96).astype(np.int32) // 32
     file = file_of([node], stored, x := floats(2, 96))
-    np.testing.assert_allclose(onward.load(file)(x), stock(file, x), atol=1e-5)
+    expected = stock(file, x)
+    if zeros == "packed":  # beside groups, ONNX Runtime's kernel takes 8 for each of them
+        scales, points = (stored[name].reshape(5, -1) for name in node.input[2:4])
+        points = np.stack([points & 15, points >> 4], -1).reshape(5, -1)[:, :3]
+        expected += x @ ((8.0 - points) * scales)[:, stored["groups"]].T
+    np.testing.assert_allclose(onward.load(file)(x), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("with_zeros", [False, True])

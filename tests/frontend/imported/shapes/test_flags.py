@@ -18,7 +18,8 @@ def merged(flag="bool[1] use_cache_branch", condition="Identity(use_cache_branch
     attend = """k{0} = Transpose<perm = [0, 2, 1]>({1}) s{0} = MatMul(h{0}, k{0}) p{0} = Softmax(s{0})
         a{0} = MatMul(p{0}, {1}) y{0} = MatMul(a{0}, head)"""
     return model_from(
-        f"""g (int64[N, T] ids, float[N, P, 4] past, {flag}) => (float[N, T, 7] logits, float[N, L, 4] present) {{
+        f"""g (int64[N, T] ids, float[N, P, 4] past, {flag})
+        => (float[N, T, 7] logits, float[N, L, 4] present) {{
             picked = {condition}
             logits, present = If(picked) <
                 then_branch = cached () => (y1, all) {{
@@ -84,7 +85,7 @@ def test_a_flag_may_be_bare_or_stand_in_each_row(given):
 
 
 def test_rows_that_want_different_branches_are_refused():
-    with pytest.raises(onward.DataError, match="'use_cache_branch' picks one branch for a whole batch"):
+    with pytest.raises(onward.errors.DataError, match="'use_cache_branch' picks one branch for a whole batch"):
         onward.load(merged())(IDS, PASTS[True], [True, False])
 
 

@@ -7,6 +7,8 @@ import numpy as np
 
 from onward.ir import Array
 
+Target = Any  # what the module's docstring says, or None
+
 
 def map_arrays(function: Callable[[Array], Any], nested: Any) -> Any:
     """Replaces each array in nested tuples, lists and dicts."""
