@@ -1,5 +1,6 @@
 """Horizontal fusion: gathers independent nests into one launch, as a GPU needs for its many small tensors."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 
@@ -21,20 +22,22 @@ def batch_nests(
     as the casts of weights, moves to the start. A kernel then takes in nests until one depends on it.
     """
     assert limits.grid is not None
+    deadlines = _deadlines(follows)
+    stages = {unit: (rounds[unit], deadlines[unit]) for unit in follows}
     late = _late_levels(graph, follows, limits.small_size)
     early = _early_levels({u: before for u, before in follows.items() if u not in late}, limits.small_size)
 
-    def position(unit: Unit) -> tuple[int, ...]:
+    def position(unit: Unit) -> tuple[float, ...]:
         # Nests of one size are likely to be equal, and then share their code.
         kind = (unit.size, len(unit.steps)) if isinstance(unit, Nest) else ()
         if unit in late:
-            return 2, rounds[unit], -late[unit], *kind
+            return 2, *stages[unit], -late[unit], *kind
         return (0, early[unit], *kind) if unit in early else (1,)
 
     kernels: list[list[Nest] | Node] = []
     for unit in sorted(follows, key=position):
         last = kernels[-1] if kernels else None
-        if isinstance(last, list) and rounds[last[0]] == rounds[unit] and follows[unit].isdisjoint(last):
+        if isinstance(last, list) and stages[last[0]] == stages[unit] and follows[unit].isdisjoint(last):
             if isinstance(unit, Node):  # it goes first, and the kernel stays open for more nests
                 kernels.insert(-1, unit)
                 continue
@@ -43,6 +46,17 @@ def batch_nests(
                 continue
         kernels.append([unit] if isinstance(unit, Nest) else unit)
     return kernels
+
+
+def _deadlines(follows: Mapping[Unit, Set[Unit]]) -> dict[Unit, float]:
+    """The first collective that waits for each unit. A launch that served two would hold the first back."""
+    deadlines: dict[Unit, float] = dict.fromkeys(follows, math.inf)
+    for unit, before in reversed(list(follows.items())):
+        if isinstance(unit, Node) and is_collective(unit):
+            deadlines[unit] = min(deadlines[unit], unit.attrs["order"])
+        for earlier in before:
+            deadlines[earlier] = min(deadlines[earlier], deadlines[unit])
+    return deadlines
 
 
 def _fit_one_launch(nests: Sequence[Nest], max_nests: int, grid: GridLimits) -> bool:
