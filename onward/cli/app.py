@@ -90,6 +90,9 @@ def export(
     model: o.Model,
     *,
     out: Annotated[Path | None, out_flag("An .onnx file, or .safetensors for the weights alone.")] = None,
+    standalone: Annotated[
+        bool, flag(None, "Put the preparation of the data and the decoding into the file.", "--standalone")
+    ] = False,
     seed: o.Seed = 0,
     data: Annotated[
         str | None, flag("Data", "Sizes a model that is not a file yet.", "--data", metavar="DATA")
@@ -100,7 +103,8 @@ def export(
     """Write a model or a run as an .onnx file, or its weights as safetensors."""
     from onward.cli.jobs import files, sources
 
-    files.export_model(sources.ModelSource(model, tuning, reading, seed), data, out)
+    export = files.export_standalone if standalone else files.export_model
+    export(sources.ModelSource(model, tuning, reading, seed), data, out)
 
 
 @_command("grad")

@@ -21,7 +21,7 @@ _MODEL = (
 )
 _DATA = (
     "digits, mnist, fashion-mnist, cifar10, cifar100, imdb; a .csv, .tsv, .jsonl, .parquet, .npz or .npy "
-    "file; or a folder of images by class."
+    "file; or a folder of images, by class or beside masks."
 )
 _UNLABELLED_DATA = (
     "A built-in name, a table, a .npz or .npy file, an image or a folder of images. For a text model also a "
@@ -37,7 +37,7 @@ Names = list[str] | None
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)]
 TrainedModel = Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx file, or a run's folder.")]
 Data = Annotated[str, typer.Argument(metavar="DATA", help=_DATA)]
-TaskName = Annotated[str | None, _general("Such as classify or regress (guessed).", metavar="NAME")]
+TaskName = Annotated[str | None, _general("classify, regress, multilabel, segment, tag or pairs (guessed).", metavar="NAME")]
 BatchSize = Annotated[int | None, _general("Rows in a batch, on each rank.", "--batch-size", "--bs", **COUNT)]
 MetricNames = Annotated[Names, _general(_METRICS, "--metric", metavar="NAME")]
 Seed = Annotated[
@@ -78,7 +78,7 @@ class DataOptions:
 @dataclass(frozen=True)
 class SplitOptions:
     augment: Annotated[
-        bool | None, _data("Crop and flip CIFAR's images (default).", "--augment/--no-augment")
+        bool | None, _data("Crop, flip and recolour photos (default).", "--augment/--no-augment")
     ] = None
     val: Annotated[str | None, _data("Held-out rows from another file.", metavar="FILE")] = None
     val_split: Annotated[float | None, _data("Hold out this share of the training rows.", **REAL)] = None
@@ -257,5 +257,5 @@ class EvalOptions(InferenceOptions):
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions(InferenceOptions):
     data: Annotated[str, typer.Argument(metavar="DATA", help=_UNLABELLED_DATA)]
-    out: Annotated[Path | None, out_flag("A .csv or .jsonl file, or .npy for the raw output.")] = None
+    out: Annotated[Path | None, out_flag("A .csv or .jsonl file, .npy for the raw output, or a folder for masks.")] = None
     raw: Annotated[bool, _general("Give the model's output as it is, not labels.", "--raw")] = False

@@ -1,5 +1,7 @@
 """Random changes to training images, drawn from (seed, epoch, sample) alone."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +9,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from onward.ir import Array
+
+_SMALLEST_AREA, _MOST_STRETCH, _JITTER = 0.7, 1.25, 0.2
+_SIDED = re.compile("left|right|clockwise|east|west", re.IGNORECASE)
 
 
 def epoch_entropy(seed: int, epoch: int) -> np.random.SeedSequence:
@@ -41,3 +46,48 @@ class CropAndFlip:
         crops: Array = windows[top, left, np.arange(rows)]
         crops[mirrored] = crops[mirrored, :, :, ::-1]
         return crops
+
+
+@dataclass(frozen=True)
+class PhotoAugmentation:
+    """For uint8 NCHW images: a crop that is scaled back to size, a mirror image, and a change of colour."""
+
+    flips: bool
+
+    @classmethod
+    def suiting(cls, channels: int, class_names: Iterable[str] | None) -> "PhotoAugmentation":
+        """A mirror may change the meaning of a grey image, such as a digit or a scan, and of "turn left"."""
+        return cls(channels > 1 and not any(map(_SIDED.search, class_names or ())))
+
+    def __str__(self) -> str:
+        return "crop, flip and colour" if self.flips else "crop and colour"
+
+    def __call__(self, images: Array, bits: NDArray[np.uint64]) -> Array:
+        moved = self._moved(images, bits, "BILINEAR").astype(np.float32)
+        brightness, contrast, saturation = 1 + _JITTER * (2 * _uniforms(bits)[5:, :, None, None, None] - 1)
+        grey = moved.mean(axis=1, keepdims=True)
+        mean = grey.mean(axis=(2, 3), keepdims=True)
+        changed: Array = (mean + (grey + (moved - grey) * saturation - mean) * contrast) * brightness
+        return (changed + 0.5).clip(0, 255).astype(np.uint8)
+
+    def masks(self, masks: Array, bits: NDArray[np.uint64]) -> Array:
+        """The same crops and mirror images, of [N, H, W] classes."""
+        return self._moved(masks[:, None].astype(np.int32), bits, "NEAREST")[:, 0]
+
+    def _moved(self, images: Array, bits: NDArray[np.uint64], resampling: str) -> Array:
+        from PIL import Image
+
+        moved, size = np.empty_like(images), np.array(images.shape[:1:-1])
+        for image, out, (area, ratio, *place, mirror) in zip(images, moved, _uniforms(bits)[:5].T, strict=True):
+            side, stretch = np.sqrt(1 - (1 - _SMALLEST_AREA) * area), _MOST_STRETCH ** (ratio - 0.5)
+            extent = np.minimum(side * np.array([stretch, 1 / stretch]), 1) * size
+            corner = (size - extent) * place
+            box = (*corner.tolist(), *np.minimum(corner + extent, size).tolist())
+            for plane, new in zip(image, out[..., ::-1] if self.flips and mirror < 0.5 else out, strict=True):
+                new[:] = Image.fromarray(plane).resize(size.tolist(), Image.Resampling[resampling], box)
+        return moved
+
+
+def _uniforms(bits: NDArray[np.uint64]) -> Array:
+    """Eight numbers from 0 to 1 for each sample."""
+    return bits.astype("<u8").view(np.uint8).reshape(-1, 8).T / np.float32(255)

@@ -10,7 +10,7 @@ import numpy as np
 from onward.data.held_out import Split
 from onward.data.readers.limits import MAX_ROW_BYTES
 from onward.data.samples import Samples
-from onward.data.schema import Schema
+from onward.data.schema import MaskCoding, Schema
 from onward.data.tokenizer import Encoder, Tokenizer
 from onward.data.vocabulary import Vocabulary
 from onward.errors import DataError
@@ -28,7 +28,7 @@ class DataInfo:
     ``shape`` is that of one row of the first input. ``classes`` is None for regression. ``mean`` and ``std``
     are per channel, for images as batches hold them. ``table`` says how columns become inputs.
     With ``multi_label``, each of a row's ``target_size`` values is a yes or a no. ``split`` says which
-    rows `--val-split` held out.
+    rows `--val-split` held out, and ``masks`` which pixels of a mask file stand for which class.
     """
 
     kind: Kind
@@ -43,6 +43,7 @@ class DataInfo:
     tokenizer: Tokenizer | None = None
     multi_label: bool = False
     split: Split | None = field(default=None, repr=False)
+    masks: MaskCoding | None = field(default=None, repr=False)
 
     def to_json(self) -> str:
         fields = {"version": _FORMAT_VERSION, **asdict(self)}
@@ -76,6 +77,7 @@ class DataInfo:
                 Tokenizer(str(tokenizer["definition"]), int(tokenizer["length"])) if tokenizer else None,
                 bool(fields.get("multi_label")),
                 Split.from_fields(fields["split"]) if fields.get("split") else None,
+                MaskCoding.from_fields(fields["masks"]) if fields.get("masks") else None,
             )
             fits_kind = info.kind != "image" or (len(info.shape) == 3 and min(info.shape) > 0)
             if not (fits_kind and 0 < math.prod(info.shape) <= MAX_ROW_BYTES):

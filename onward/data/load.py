@@ -154,6 +154,10 @@ def read(source: str | Path, request: Request, frame: Frame | None = None) -> Da
         data = replace(data, info=info)
     elif like and "text" in (like.kind, data.info.kind) and like.kind != data.info.kind:
         raise DataError(f"The model was trained on {like.kind} data, and {source} is {data.info.kind} data.")
+    if request.augment and form == "arrays" and data.info.kind == "image" and data.train.has_pixels:
+        from onward.data.readers.folders import augmented
+
+        data = replace(data, train=augmented(data.train, data.info, request))
     warn_unused(source, form, data, request)
     # A split that was copied from `like` describes other rows.
     info = replace(data.info, split=None)
@@ -184,11 +188,8 @@ def _require_same_form(source: str | Path, form: Form, like: DataInfo | None) ->
         return
     if like.table and like.kind == "array" and form != "table":
         raise DataError(f"The model was trained on a table, and {source} is none. Give one with its columns.")
-    if (form == "images" and like.kind != "image") or (form == "table" and like.kind == "image"):
-        held = "holds images" if form == "images" else "is a table"
-        raise DataError(
-            f"The model was trained on {like.kind} data, and {source} {held}. Give {like.kind} data."
-        )
+    if form == "images" and like.kind != "image":
+        raise DataError(f"The model was trained on {like.kind} data, and {source} holds images. Give {like.kind} data.")
 
 
 def _unknown(source: str) -> DataError:

@@ -21,6 +21,7 @@ class Needs:
     trained: bool = False  # A trained model gets unscaled numbers, unless it has stored a scaling.
     any_order: bool = False  # The order of the columns means nothing to it.
     text: bool | None = None  # whether it takes text, if that is known
+    images: bool = False  # whether it is known to take images
     inputs: Mapping[str, str] = field(default_factory=dict)  # the type of each input that could be a column
     spellings: tuple[str, ...] = ()  # the strings that it compares its inputs with
     fills_gaps: bool = False  # It imputes missing numbers itself.
@@ -56,8 +57,17 @@ class Request:
     own_loss: bool = False  # With the user's own loss, the model's outputs need not be classes.
     # To resume an old run: merge codes such as 1 and 01, and detect neither dates nor multi-label targets.
     old_guesses: bool = False
+    # The commands set these, unless they resume a run that began without.
+    augments_photos: bool = False
+    finds_label_sets: bool = False
+    has_label_sets: bool = False  # whether the task says that a row may have several labels
     shifted: bool = False  # --mean is subtracted later, from the first input
     model: Needs = field(default_factory=Needs)
+
+    @property
+    def augments(self) -> bool:
+        """Whether the user's own images are augmented."""
+        return self.augments_photos if self.augment is None else self.augment
 
     @property
     def class_names(self) -> tuple[str, ...] | None:

@@ -99,6 +99,16 @@ class Samples:
         return self._augmentation is not None
 
     @property
+    def augmentation(self) -> Augmentation | None:
+        return self._augmentation
+
+    @property
+    def has_pixels(self) -> bool:
+        """Whether the first input is stored as images of bytes."""
+        name, rows = next(iter(self._inputs.items()))
+        return name in self._pixels and rows[np.zeros(1, np.int64)].dtype == np.uint8
+
+    @property
     def input_names(self) -> list[str]:
         return list(self._inputs)
 
@@ -147,6 +157,10 @@ class Samples:
     def map_inputs(self, convert: Conversion) -> "Samples":
         """The same rows, with the inputs of each batch passed through ``convert`` last."""
         return self._copy(read_as=None, _conversions=(*self._conversions, convert))
+
+    def unconverted(self) -> "Samples":
+        """The rows as they were read, before any `map_inputs`."""
+        return self._copy(_conversions=())
 
     def _copy(self, **changes: object) -> "Samples":
         """A shallow copy with some attributes changed. The rows are not validated again."""

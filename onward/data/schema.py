@@ -1,10 +1,10 @@
-"""How a table's columns become a model's inputs and target. It is stored with the model."""
+"""How a table's columns, or a mask's pixels, become inputs and targets. It is stored with the model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-ColumnKind = Literal["number", "integer", "category", "string", "text"]
+ColumnKind = Literal["number", "integer", "category", "string", "text", "image"]
 # What becomes of an empty cell among numbers: an error, the column's `fill`, or NaN for the model to handle.
 Gaps = Literal["refuse", "fill", "keep"]
 
@@ -45,10 +45,31 @@ class Schema:
     columns: tuple[Column, ...]
     labels: tuple[Column, ...] = ()
     gaps: Gaps = "refuse"
+    # If one column lists several labels in each cell: its name, and what separates them.
+    label_set: tuple[str, str] | None = None
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> "Schema":
         columns, labels = (tuple(map(Column.from_fields, fields[key])) for key in ("columns", "labels"))
         if not columns or fields["gaps"] not in get_args(Gaps):
             raise ValueError("the table")
-        return cls(columns, labels, fields["gaps"])
+        column, separator = map(str, fields.get("label_set") or ("", ""))
+        return cls(columns, labels, fields["gaps"], (column, separator) if column else None)
+
+
+@dataclass(frozen=True)
+class MaskCoding:
+    """`colours` has each class's 0xRRGGBB. A pixel is looked up by its colour, or else by its palette index.
+
+    `void` is the pixel that does not count. With `is_soft`, any grey is the nearer of black and white.
+    """
+
+    colours: tuple[int, ...]
+    by_index: bool = False
+    void: int | None = None
+    is_soft: bool = False
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> "MaskCoding":
+        void = None if fields["void"] is None else int(fields["void"])
+        return cls(tuple(map(int, fields["colours"])), bool(fields["by_index"]), void, bool(fields["is_soft"]))

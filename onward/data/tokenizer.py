@@ -68,10 +68,26 @@ class Tokenizer:
             ) from error
         return dict(zip((IDS, MASK, TYPES), arrays, strict=True))
 
+    def pieces(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of each text, with nothing added or cut."""
+        return [row.ids for row in self._plain.encode_batch(list(texts), add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._plain.decode(list(ids)))
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special ids before and after a text, such as [CLS] and [SEP]."""
+        ids, (own,) = self._plain.encode_batch(["a"])[0].ids, self.pieces(["a"])
+        start = next(n for n in range(len(ids) + 1) if ids[n : n + len(own)] == own)
+        return ids[:start], ids[start + len(own) :]
+
+    @cached_property
+    def _plain(self) -> Any:
+        return _opened(json.loads(self.definition) | {"padding": None, "truncation": None})
+
     @cached_property
     def _encode(self) -> Any:
-        import tokenizers
-
         # Truncation and padding are set in the definition, since the library's methods differ by version.
         definition = json.loads(self.definition)
         added = {token["content"]: token["id"] for token in definition.get("added_tokens") or ()}
@@ -81,8 +97,14 @@ class Tokenizer:
         definition["padding"] = (definition.get("padding") or usual) | fixed
         cut = {"max_length": self.length, "strategy": "LongestFirst", "stride": 0}
         definition["truncation"] = (definition.get("truncation") or {"direction": "Right"}) | cut
-        tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
-        return (tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer).encode_batch
+        return _opened(definition).encode_batch
+
+
+def _opened(definition: dict[str, Any]) -> Any:
+    import tokenizers
+
+    tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 Encoder = Vocabulary | Tokenizer

@@ -72,6 +72,10 @@ def defaults(name: str) -> TrainingDefaults:
     return _find(name).defaults
 
 
+def takes_only_images(name: str) -> bool:
+    return set(_find(name).kinds) == {"image"}
+
+
 def takes_text(name: str) -> bool:
     return "text" in _find(name).kinds
 

@@ -3,12 +3,15 @@
 from onward.errors import OnwardError
 from onward.tasks.classify import Classify
 from onward.tasks.multilabel import MultiLabel
+from onward.tasks.pairs import Pairs
 from onward.tasks.regress import Regress
+from onward.tasks.segment import Segment
+from onward.tasks.tag import Tag
 from onward.tasks.task import Clues, Task
 from onward.training.preparation.card import Card
 
 # A guess takes the first task that suits, so the special ones come before the general ones.
-TASKS: dict[str, Task] = {task.name: task for task in (MultiLabel(), Classify(), Regress())}
+TASKS: dict[str, Task] = {task.name: task for task in (Segment(), Tag(), Pairs(), MultiLabel(), Classify(), Regress())}
 
 
 def find_task(name: str) -> Task:

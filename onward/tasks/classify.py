@@ -24,6 +24,7 @@ from onward.ir.types import FLOAT32
 from onward.tasks.answers import Predictor, Table, peek_rows
 from onward.tasks.task import Clues, Task
 from onward.training.preparation.needs import output_width
+from onward.training.preparation.standalone import Splice
 
 CROSS_ENTROPY, BINARY = "cross_entropy", "binary_cross_entropy"
 _FRACTION = re.compile(r"[+-]?\d*[.,]\d*[1-9]\d*")
@@ -82,15 +83,20 @@ class Classify(Task):
         def label(index: np.integer) -> Any:
             return names[int(index)] if index < len(names) else int(index)
 
-        first, rows = peek_rows(predictor.run(samples, partial(_probabilities, classes=count)))
+        first, rows = peek_rows(predictor.run(samples, partial(class_probabilities, classes=count)))
         if first.size == len(first):
             cells = ([label(row.argmax()), round(float(row.max()), 4)] for row in rows)
             return Table(["label", "probability"], cells)
         header = [f"label_{position}" for position in range(first[0].size)]
         return Table(header, (list(map(label, row.argmax(axis=0).ravel())) for row in rows))
 
+    def decode(self, splice: Splice) -> None:
+        probabilities = splice.probabilities(splice.rows(splice.scores), axis=1)
+        splice.output("label", splice.labels(probabilities, axis=1), [])
+        splice.output("probabilities", probabilities, [None])
 
-def _probabilities(scores: Tensor, classes: int | None) -> Value:
+
+def class_probabilities(scores: Tensor, classes: int | None) -> Value:
     """Computes them from the logits, as the loss does, with the classes on axis 1."""
     output = scores.value.astype(FLOAT32)
     last = last_activation(output, "Softmax", "LogSoftmax", "Sigmoid")

@@ -2,8 +2,9 @@
 
 from types import MappingProxyType
 
-from onward.data import Dataset, Samples
+from onward.data import DataInfo, Dataset, Samples
 from onward.data.request import Request
+from onward.frontend.imported.model import ImportedModel
 from onward.frontend.losses.binary import BCEWithLogitsLoss
 from onward.frontend.losses.logits import last_activation
 from onward.frontend.tensor import Tensor
@@ -11,6 +12,10 @@ from onward.ir import Value, op
 from onward.ir.types import FLOAT32
 from onward.tasks.answers import Predictor, Table, table_of_numbers
 from onward.tasks.task import Clues, Task
+from onward.training.metrics import Metric
+from onward.training.preparation.folder import ModelFolder
+from onward.training.preparation.needs import output_width
+from onward.training.preparation.standalone import Splice
 
 
 class MultiLabel(Task):
@@ -29,6 +34,22 @@ class MultiLabel(Task):
         return bool(
             data.info.target_size > 1 and target is not None and 0 <= target.min() <= target.max() <= 1
         )
+
+    def shape(self, model: ImportedModel, data: Dataset, classes: int | None, folder: ModelFolder) -> None:
+        if classes or output_width(model) not in (None, data.info.target_size):
+            model.new_head(classes or data.info.target_size, logits=not classes)
+        else:
+            super().shape(model, data, classes, folder)
+
+    def metrics(self, info: DataInfo, loss: str) -> list[str | Metric]:
+        return ["f1"]
+
+    def decode(self, splice: Splice) -> None:
+        scores = splice.rows(splice.scores)
+        finish = {None: "Sigmoid", "LogSoftmax": "Exp"}.get(splice.activation, "Identity")
+        probabilities = splice.op(finish, scores)
+        splice.output("label", splice.op("Greater", probabilities, 0.5), [None])
+        splice.output("probabilities", probabilities, [None])
 
     def answers(self, predictor: Predictor, samples: Samples) -> Table:
         return table_of_numbers(predictor.run(samples, _probabilities), predictor.info)

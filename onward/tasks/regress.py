@@ -8,6 +8,7 @@ from types import MappingProxyType
 import numpy as np
 
 from onward.data import DataInfo, Dataset, Samples
+from onward.data.readers.arrays import needs_float64
 from onward.data.request import Request
 from onward.frontend.losses.ranking import MarginRankingLoss
 from onward.frontend.losses.regression import HuberLoss, L1Loss, MSELoss
@@ -15,6 +16,7 @@ from onward.ir import Array
 from onward.tasks.answers import Predictor, Table, number_columns, table_of_numbers
 from onward.tasks.task import Clues, Task
 from onward.training.metrics import Metric
+from onward.training.preparation.standalone import Splice
 
 _MSE, _RANKING = "mse", "margin_ranking"
 
@@ -41,6 +43,14 @@ class Regress(Task):
             if loss not in self.losses or loss == _RANKING
             else ["r2" if len(number_columns(info)) > 1 else "rmse"]
         )
+
+    def decode(self, splice: Splice) -> None:
+        value, columns = splice.rows(splice.scores), number_columns(splice.card.info)
+        if any((column.mean, column.std) != (0, 1) for column in columns):
+            mean, std = np.array([(column.mean, column.std) for column in columns]).T
+            value = splice.op("Add", splice.op("Mul", splice.cast(value, np.float64), std), mean)
+            value = value if needs_float64(mean, std) else splice.cast(value, np.float32)
+        splice.output("value", value, [None])
 
     def answers(self, predictor: Predictor, samples: Samples) -> Table:
         return table_of_numbers(predict_numbers(predictor, samples), predictor.info)

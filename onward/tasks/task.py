@@ -10,6 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
+
 from onward import models
 from onward.backends import BackendChoice
 from onward.data import DataInfo, Dataset, Samples, read_texts
@@ -18,19 +20,22 @@ from onward.data.load import form_of, read, warn_unused
 from onward.data.readers.arrays import Targets
 from onward.data.request import Request
 from onward.data.text import decode_text, split_lines
-from onward.data.tokenizer import TokenRows
-from onward.errors import DataError
+from onward.data.tokenizer import Tokenizer, TokenRows
+from onward.errors import DataError, OnwardError
 from onward.frontend.imported.files.saving import writing
-from onward.frontend.imported.model import ImportedModel
+from onward.frontend.imported.model import ImportedModel, analysis_of
+from onward.frontend.imported.surgery.head import last_layer
 from onward.frontend.losses import Loss
 from onward.frontend.nn.module import Module
 from onward.frontend.optim import FineTune
 from onward.models.catalog import TABLE_DEFAULTS, TrainingDefaults
 from onward.tasks.answers import WRITERS, Origins, Predictor, Table
+from onward.training.evaluation import inference_batch_size
 from onward.training.metrics import Metric
 from onward.training.preparation.card import Card
 from onward.training.preparation.folder import Files, ModelFolder
 from onward.training.preparation.inputs import prepare_samples
+from onward.training.preparation.standalone import Splice
 
 _FINE_TUNING_BATCH_SIZE, _FINE_TUNING_TEXT_EPOCHS = 32, 3
 
@@ -42,6 +47,16 @@ class DataSource:
     name: str
     request: Request
     folder: ModelFolder = field(default_factory=ModelFolder)  # the model's
+
+    @property
+    def path(self) -> Path:
+        return Path(os.path.expanduser(self.name))  # noqa: PTH111 (it leaves an unknown ~user as it is)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if not isinstance(encoder := self.request.encoder, Tokenizer):
+            raise DataError("The model's file does not say how text becomes ids. Give --tokenizer tokenizer.json.")
+        return encoder
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -73,6 +88,15 @@ class Prediction:
     model: Callable[[], Module]
     choice: BackendChoice
     out: Path | None
+    batch_size: int | None
+    deliver: Callable[[Table, int], None]  # shows or writes so many answers
+
+    def predictor(self, task: "Task", rows: Samples) -> tuple[Predictor, Samples]:
+        """The model, and the rows as it takes them."""
+        model = self.model()
+        rows = task.prepare(rows, model, self.card, self.source.name)
+        size = self.batch_size or inference_batch_size(rows)
+        return Predictor(task.wrap(model, self.card), self.card.info, self.choice, size), rows
 
 
 class Task(ABC):
@@ -85,6 +109,8 @@ class Task(ABC):
     losses: ClassVar[Mapping[str, Callable[..., Loss]]]
     # The kinds of file that `write` takes.
     suffixes: ClassVar[tuple[str, ...]] = tuple(WRITERS)
+    # Whether no built-in model suits it.
+    needs_a_file: ClassVar[bool] = False
 
     @abstractmethod
     def suits(self, clues: Clues) -> bool:
@@ -101,7 +127,7 @@ class Task(ABC):
         if not (is_text and (encoder := request.encoder)):
             data = source.dataset
             return data.val or data.train, data.info, Origins("file", data.files) if data.files else None
-        texts, stored = _texts(name, request.encoding)[: request.limit], request.like
+        texts, stored = texts_in(name, request.encoding)[: request.limit], request.like
         info = describe_text(encoder, *((stored.classes, stored.class_names) if stored else ()))
         rows = Samples(TokenRows(encoder).add(texts).finish())
         warn_unused("plain text", None, Dataset(name, rows, None, info), request)
@@ -115,10 +141,13 @@ class Task(ABC):
         """The description that sizes a new model, so that it gets the outputs that the loss needs."""
         return data.info
 
-    def shape(self, model: ImportedModel, data: Dataset, classes: int | None) -> None:
+    def shape(self, model: ImportedModel, data: Dataset, classes: int | None, folder: ModelFolder) -> None:
         """Changes a file's graph for training, before it is frozen or adapted. `classes` is the flag."""
-        if classes:
-            model.new_head(classes)
+        # An encoder's hidden states answer no question about a row.
+        target, count = data.train.target, data.info.classes or data.info.target_size
+        is_encoder = data.info.tokenizer and np.ndim(target) <= 2 and np.size(target[0]) <= count and _gives_states(model)
+        if classes or is_encoder:
+            model.new_head(classes or count)
 
     def options(self, folder: ModelFolder) -> dict[str, Any]:
         """JSON for the card's `task_options`. It is asked unless the model has stored them."""
@@ -166,6 +195,10 @@ class Task(ABC):
     def answers(self, predictor: Predictor, samples: Samples) -> Table:
         """Runs the model, and turns its output into one answer for each row."""
 
+    def decode(self, splice: Splice) -> None:
+        """Adds the outputs of a standalone file."""
+        raise OnwardError(f"The task {self.name} has nothing to add to the file. Leave out --standalone.")
+
     def write(self, answers: Table, out: Path) -> None:
         with writing(out) as file:
             text = io.TextIOWrapper(file, "utf-8", "replace", newline="")
@@ -173,7 +206,12 @@ class Task(ABC):
             text.detach()
 
 
-def _texts(name: str, encoding: str | None) -> list[str]:
+def _gives_states(model: ImportedModel) -> bool:
+    shape = analysis_of(model).outputs[0].shape or ()
+    return len(shape) == 3 and not isinstance(shape[1], int) and not last_layer(analysis_of(model).graph)
+
+
+def texts_in(name: str, encoding: str | None) -> list[str]:
     """Reads standard input or a file of one text a line. Anything else is the text itself."""
     if name == "-":
         origin = "The standard input"

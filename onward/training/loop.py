@@ -211,8 +211,9 @@ class Loop:
         self._deliver_model()
         kept = self._progress.kept_epoch if self._plan.keep_best and self._best else len(history)
         failure = self._world.share(verdict.failure(self._progress, history[kept - 1]))[0]
-        if failure and self._run:
-            self._world.on_rank_zero(partial(self._run.report.write, self._progress, failure))
+        if self._run:
+            finish = partial(self._run.report.finish, self._stepper, self._val, self._progress, failure)
+            self._world.on_rank_zero(finish)
         if failure:
             warnings.warn(failure, OnwardWarning, stacklevel=5)
 

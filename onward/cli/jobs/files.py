@@ -4,18 +4,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import onnx
+import onnx_ir
+
 from onward.cli.flags import given
 from onward.cli.jobs.objective import Preferences
 from onward.cli.jobs.sources import ModelSource, model_file
-from onward.errors import OnwardError, warn
+from onward.errors import OnwardError, printable, warn
 from onward.frontend.export import export
 from onward.frontend.grad import grad
-from onward.frontend.imported.files.saving import writing
+from onward.frontend.imported.files.saving import write_model, writing
 from onward.frontend.imported.model import ImportedModel
 from onward.frontend.imported.quantized.grid import Master
 from onward.frontend.weights import save_weights
+from onward.tasks import find_task, infer_task
 from onward.training.display import plain_console
 from onward.training.preparation.card import Card
+from onward.training.preparation.needs import output_width
+from onward.training.preparation.raw_inputs import splice_inputs
+from onward.training.preparation.standalone import Splice
 
 
 def export_model(source: ModelSource, data_name: str | None, out: Path | None) -> None:
@@ -46,6 +53,31 @@ def export_model(source: ModelSource, data_name: str | None, out: Path | None) -
     plain_console().print(f"Wrote {out}.")
 
 
+def export_standalone(source: ModelSource, data_name: str | None, out: Path | None) -> None:
+    out, card = out or Path(f"{source.name}-standalone.onnx"), source.card_for(source.card.info)
+    if out.suffix.lower() != ".onnx":
+        raise OnwardError(f"A standalone model is an .onnx file, which {out} is not.")
+    _refuse_overwrite(source.path, out)
+    if card.info is None or data_name:
+        raise OnwardError(
+            "--standalone takes a trained run, which has stored how its data is read, and no --data. For "
+            "another model, first store that with `onward export MODEL --data DATA`."
+        )
+    model = source.build(card.info)
+    assert isinstance(model, ImportedModel), "only a file has a card"
+    task = find_task(card.task) if card.task else infer_task(card, output_width(model), names_classes=False)
+    task.decode(splice := Splice(model, card))
+    splice_inputs(splice, card.info)
+    proto = splice.finish()
+    write_model(onnx_ir.from_proto(proto), out)
+    _announce(out, proto)
+
+
+def _announce(out: Path, proto: onnx.ModelProto) -> None:
+    inputs, outputs = (", ".join(v.name for v in side) for side in (proto.graph.input, proto.graph.output))
+    plain_console().print(printable(f"Wrote {out}. It takes {inputs}, and returns {outputs}."))
+
+
 def _warn_unused(source: ModelSource, *, has_data: bool, weights_alone: bool) -> None:
     for name, value in given(source.reading).items():
         flag = f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
@@ -69,10 +101,7 @@ def write_gradient(
     gradient = grad(path, names, of or None, dict(map(parse_shape, shapes)))
     with writing(out) as file:
         file.write(gradient.SerializeToString())
-    inputs, outputs = (
-        ", ".join(v.name for v in side) for side in (gradient.graph.input, gradient.graph.output)
-    )
-    plain_console().print(f"Wrote {out}. It takes {inputs}, and returns {outputs}.")
+    _announce(out, gradient)
 
 
 def parse_shape(text: str) -> tuple[str, list[int]]:

@@ -43,7 +43,7 @@ def evaluate(options: EvalOptions) -> None:
     stored, preferences = source.card.info, Preferences.of(source.card, options.task, options.loss)
     # --limit counts the rows that are scored, but the split of training is found only with all its rows.
     limit = reading.limit and reading.limit + (stored.split.rows if stored and stored.split else 0)
-    files = source.data(options.data, preferences.request(replace(source.request(), limit=limit), stored))
+    files = source.data(options.data, preferences.request(replace(source.request(), limit=limit, finds_label_sets=True), stored))
     task, whole = preferences.read(files)
     data = split_as_in_training(whole, stored)
     model = source.build(task.model_info(data, preferences.loss))
@@ -85,7 +85,7 @@ def predict(options: PredictOptions) -> None:
     choice = BackendChoice(device.target, find_device(device.name), count_threads(device.threads))
     if task and not options.raw:
         stored = source.card_for(source.card.info, task)
-        if task.predict(Prediction(files, stored, partial(source.build, stored.info), choice, out)):
+        if task.predict(Prediction(files, stored, partial(source.build, stored.info), choice, out, options.batch_size, partial(_deliver, task, out))):
             return
     # The tasks that `infer_task` can find all read their rows and write their answers alike.
     known = (task if task and not options.raw else Regress()).suffixes
@@ -106,14 +106,18 @@ def predict(options: PredictOptions) -> None:
     if out and out.suffix.lower() == ".npy":
         with writing(out) as file:
             np.save(file, np.concatenate(list(predict_numbers(predictor, rows))))
+        plain_console().print(f"Wrote {len(rows):,} answers to {out}.")
     else:
         task = Regress() if options.raw else task
-        answers = task.answers(predictor, rows).numbered(origins)
-        if out is None:
-            _show(answers, len(rows))
-            return
+        _deliver(task, out, task.answers(predictor, rows).numbered(origins), len(rows))
+
+
+def _deliver(task: Task, out: Path | None, answers: Table, count: int) -> None:
+    if out is None:
+        _show(answers, count)
+    else:
         task.write(answers, out)
-    plain_console().print(f"Wrote {len(rows):,} answers to {out}.")
+        plain_console().print(f"Wrote {count:,} answers to {out}.")
 
 
 def _open_trained(options: InferenceOptions) -> ModelSource:

@@ -63,7 +63,13 @@ def set_up(options: TrainOptions, *, automatic: bool) -> Job:
     notes = _choices(source, step, folder if options.run.resume else None, automatic=automatic)
 
     source.use_files_beside(step.data, fine_tunes=notes["recipe"])
-    request = replace(source.request(), augment=options.splits.augment, old_guesses=notes["old_guesses"])
+    request = replace(
+        source.request(),
+        augment=options.splits.augment,
+        old_guesses=notes["old_guesses"],
+        augments_photos=notes["augments"],
+        finds_label_sets=notes["label_sets"],
+    )
     files = source.data(step.data, preferences.request(request))
     task, data = _read_splits(files, preferences, options.splits)
 
@@ -95,7 +101,7 @@ def set_up(options: TrainOptions, *, automatic: bool) -> Job:
         size = _shrunk_batch_size(size, len(train))
     lines = [*summary.of_model(source.name, model), *summary.of_data(data, ready), *found]
     lines += summary.of_step(trainer, objective, size)
-    notes |= {"mean": card.mean, "std": card.std}
+    notes |= {"mean": card.mean, "std": card.std, "augments": train.is_augmented}
     epochs = options.epochs or recipes[0].epochs
     pretrained = source.is_pretrained if automatic and not step.tuning.weights else None
     metrics = objective.metrics(options.metrics, data.info)
@@ -127,7 +133,8 @@ def _choices(
 ) -> dict[str, Any]:
     """What the run chooses by itself. A resumed run keeps the choices that it began with."""
     notes = {"old_guesses": False, "may_shrink": automatic and form_of(step.data) != "built-in"}
-    notes |= RunFolder(resumed).notes(current_world()) if resumed else {}
+    earlier = RunFolder(resumed).notes(current_world()) if resumed else {}
+    notes |= dict.fromkeys(("augments", "label_sets"), not earlier) | earlier
     if not (automatic and source.path):
         notes["recipe"] = False
     elif "recipe" not in notes:
@@ -145,7 +152,7 @@ def _read_splits(files: DataSource, preferences: Preferences, splits: SplitOptio
         warn_unused("val_split", "--val")
     # For a .npy file, --label names the file of the training labels. The held-out ones are found by name.
     label = () if splits.val.lower().endswith(".npy") else files.request.label
-    request = replace(files.request, like=data.info, label=label, augment=None)
+    request = replace(files.request, like=data.info, label=label, augment=False)
     request = preferences.request(request, data.info)
     _, other = preferences.read(replace(files, name=splits.val, request=request))
     return task, replace(data, val=other.val or other.train)

@@ -15,6 +15,7 @@ from onward.errors import DataError, OnwardError, warn
 from onward.frontend.losses import IGNORED, LOSSES, Loss, find_loss
 from onward.tasks import TASKS, find_task, guess_task
 from onward.tasks.classify import CROSS_ENTROPY
+from onward.tasks.multilabel import MultiLabel
 from onward.tasks.task import Clues, DataSource, Task
 from onward.training.metrics import Metric, find_metrics
 from onward.training.preparation.card import Card, loss_name
@@ -91,6 +92,7 @@ class Preferences:
         elif stored:
             targets = "labels" if stored.classes else "values"
         ignored = self.loss_options.get("ignore_index", IGNORED)
+        request = replace(request, has_label_sets=isinstance(self.task, MultiLabel))
         return replace(request, targets=targets, ignored=ignored, own_loss=is_python(self.loss or ""))
 
     def read(self, source: DataSource) -> tuple[Task, Dataset]:

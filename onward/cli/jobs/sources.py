@@ -19,7 +19,7 @@ from onward.frontend.imported.pretrained import is_pretrained
 from onward.frontend.nn.init import manual_seed
 from onward.frontend.nn.module import Module
 from onward.frontend.weights import load_weights
-from onward.models.catalog import takes_text
+from onward.models.catalog import takes_only_images, takes_text
 from onward.tasks.task import DataSource, Task
 from onward.training.checkpoint.run_folder import CHECKPOINT_FOLDER, MODEL_FILE
 from onward.training.preparation.card import Card, card_of, without_labels
@@ -87,7 +87,7 @@ class ModelSource:
         """How to read data for this model. What it has stored about its data overrules any guess."""
         stored, reading, needs = self.card.info, self.reading, Needs()
         if self.builtin:
-            needs = Needs(any_order=True, text=takes_text(self.builtin))
+            needs = Needs(any_order=True, text=takes_text(self.builtin), images=takes_only_images(self.builtin))
         elif self._file:
             needs = needs_of(self._file)
         if self._tuning.classes:
@@ -118,8 +118,10 @@ class ModelSource:
 
     def build_for(self, task: Task, data: Dataset, loss: str | None) -> Module:
         """A model to train. The task may give a file another head."""
+        if self.builtin and task.needs_a_file:
+            raise OnwardError(f"No built-in model suits the task {task.name}. Give a pretrained .onnx file.")
         return self.build(
-            task.model_info(data, loss), lambda file: task.shape(file, data, self._tuning.classes)
+            task.model_info(data, loss), lambda file: task.shape(file, data, self._tuning.classes, self.folder)
         )
 
     def build(self, info: DataInfo | None, shape: Shaper | None = None) -> Module:

@@ -8,6 +8,7 @@ from rich.console import Console
 
 from onward.cli.jobs.objective import Objective
 from onward.data import DATASETS, Dataset, Samples
+from onward.data.augment import PhotoAugmentation
 from onward.data.request import Request
 from onward.data.tokenizer import MASK
 from onward.errors import printable, warn
@@ -55,7 +56,7 @@ def of_data(data: Dataset, ready: Dataset) -> Iterator[Line]:
         "data",
         f"{data.name}: {len(data.train):,} rows of {_row_shape(data.train)}{classes}; {held} held out",
     )
-    if table := data.info.table:
+    if (table := data.info.table) and table.labels:
         kinds = [c.name + (f" ({c.width} categories)" if c.kind == "category" else "") for c in table.columns]
         yield "columns", _first_names(kinds, "")
         read_as = "" if classes else ", each a yes or a no" if data.info.multi_label else ", as numbers"
@@ -67,6 +68,8 @@ def of_data(data: Dataset, ready: Dataset) -> Iterator[Line]:
             "length",
             f"about {cut:.0%} of the texts are cut at {data.info.shape[0]} tokens; see --max-length",
         )
+    if isinstance(data.train.augmentation, PhotoAugmentation):
+        yield "augment", f"{data.train.augmentation}; see --no-augment"
     if _row_shape(ready.train) != _row_shape(data.train):
         yield "input", f"converted to {_row_shape(ready.train)}"
 
@@ -100,7 +103,7 @@ def _row_shape(samples: Samples) -> str:
 
 def _share_truncated(samples: Samples) -> float:
     mask = samples.take(np.linspace(0, len(samples) - 1, 256)).inputs.get(MASK)
-    return 0 if mask is None else float(mask.all(axis=1).mean())
+    return 0 if mask is None else float(mask.all(axis=-1).mean())
 
 
 def _first_names(names: Sequence[str], hint: str = " (`onward inspect --all` lists all)") -> str:

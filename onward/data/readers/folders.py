@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from onward.data.dataset import Dataset, describe_images
+from onward.data.augment import PhotoAugmentation
+from onward.data.dataset import DataInfo, Dataset, describe_images
 from onward.data.labels import Classes, as_target
 from onward.data.order import shuffled
 from onward.data.readers.files import HELD_OUT, IMAGE_SUFFIXES, errors_about, listed
@@ -34,8 +35,8 @@ _LAYOUT = "Put the images of each class into a folder of its name, as in photos/
 def load_images(path: Path, request: Request) -> Dataset:
     if request.labelled:
         return _labelled(path, request)
-    files = (_images_in(path) if path.is_dir() else [path])[: request.limit]
-    rows = _samples(files, None, _common_shape(files, request))
+    files = (images_in(path) if path.is_dir() else [path])[: request.limit]
+    rows = image_samples(files, None, common_shape(files, request))
     info = request.like or describe_images(rows, None)
     return Dataset(path.resolve().stem, rows, None, info, tuple(map(str, files)))
 
@@ -47,22 +48,30 @@ def _labelled(root: Path, request: Request) -> Dataset:
     with errors_about(root):
         classes = Classes.of(Counter(folder.name for folder in splits[0].values()), request)
     chosen = [shuffled(list(split))[: request.limit] for split in splits]
-    shape = _common_shape(chosen[0], request)
+    shape = common_shape(chosen[0], request)
     parts, count = [], None
     for split, files in zip(splits, chosen, strict=True):
         numbers = {f: classes.number(f.name, f"The folder {f}") for f in dict.fromkeys(split.values())}
         target, count = as_target(np.array([numbers[split[file]] for file in files]), classes, request)
-        parts.append(_samples(files, target, shape))
+        parts.append(image_samples(files, target, shape))
     info = describe_images(parts[0], count, classes.names)
     if request.like:
         info = replace(request.like, classes=count, class_names=classes.names)
-    return Dataset(root.resolve().name, parts[0], parts[1] if len(parts) > 1 else None, info)
+    return Dataset(root.resolve().name, augmented(parts[0], info, request), parts[1] if len(parts) > 1 else None, info)
+
+
+def augmented(samples: Samples, info: DataInfo, request: Request) -> Samples:
+    if not request.augments:
+        return samples
+    labels = [label.name for label in info.table.labels] if info.table else None
+    change = PhotoAugmentation.suiting(info.shape[0], info.class_names or labels)
+    return samples.with_augmentation(change, change.masks if info.masks else None)
 
 
 def _split_folders(root: Path) -> list[Path]:
     """The training folder and perhaps the held-out one. A class may be called "train", too."""
-    inside = {folder.name.strip().lower(): folder for folder in _entries(root) if folder.is_dir()}
-    nested = {name: path for name, path in inside.items() if any(e.is_dir() for e in _entries(path))}
+    inside = {folder.name.strip().lower(): folder for folder in entries_of(root) if folder.is_dir()}
+    nested = {name: path for name, path in inside.items() if any(e.is_dir() for e in entries_of(path))}
     if len(inside) == 1 and nested and not nested.keys() & {"train", "training"}:
         return _split_folders(*nested.values())  # An archive often unpacks into one extra folder.
     train = nested.get("train") or nested.get("training")
@@ -76,7 +85,7 @@ def _split_folders(root: Path) -> list[Path]:
 
 def _by_class(split: Path) -> dict[Path, Path]:
     """Maps each image to the folder of its class."""
-    files = _images_in(split)
+    files = images_in(split)
     depth = len(split.parts)
     folders = {name: split / name for name in {file.parts[depth] for file in files}}
     found = {file: folders[file.parts[depth]] for file in files if len(file.parts) > depth + 1}
@@ -85,12 +94,12 @@ def _by_class(split: Path) -> dict[Path, Path]:
     if loose := [file.name for file in files if file not in found]:
         warn(f"{split}: Images outside a class's folder are left out: {listed(loose)}.")
     used = set(found.values())
-    if empty := [entry.name for entry in _entries(split) if entry.is_dir() and entry not in used]:
+    if empty := [entry.name for entry in entries_of(split) if entry.is_dir() and entry not in used]:
         warn(f"{split}: Folders without images are no classes: {listed(empty)}.")
     return found
 
 
-def _images_in(folder: Path) -> list[Path]:
+def images_in(folder: Path) -> list[Path]:
     images: list[Path] = []
     strays: list[Path] = []
     for file in _walk(folder):
@@ -110,12 +119,12 @@ def _walk(root: Path) -> Iterator[Path]:
     while pending:
         folder, above = pending.pop()
         if (real := os.path.realpath(folder)) not in above:
-            entries = {entry: entry.is_dir() for entry in _entries(folder)}
+            entries = {entry: entry.is_dir() for entry in entries_of(folder)}
             yield from (entry for entry, is_folder in entries.items() if not is_folder)
             pending += [(entry, above | {real}) for entry in reversed(entries) if entries[entry]]
 
 
-def _entries(folder: Path) -> list[Path]:
+def entries_of(folder: Path) -> list[Path]:
     try:
         names = sorted(os.listdir(folder))  # noqa: PTH208
     except OSError as error:
@@ -123,7 +132,7 @@ def _entries(folder: Path) -> list[Path]:
     return [folder / name for name in names if not name.startswith(".") and name.lower() not in _SYSTEM_FILES]
 
 
-def _common_shape(files: Sequence[Path], request: Request) -> ImageShape:
+def common_shape(files: Sequence[Path], request: Request) -> ImageShape:
     if request.like:
         channels, height, width = request.like.shape
         return channels, height, width
@@ -136,7 +145,7 @@ def _common_shape(files: Sequence[Path], request: Request) -> ImageShape:
     return channels, max(1, round(height * scale)), max(1, round(width * scale))
 
 
-def _samples(files: Sequence[Path], target: Array | None, shape: ImageShape) -> Samples:
+def image_samples(files: Sequence[Path], target: Array | None, shape: ImageShape) -> Samples:
     room = min(DECODED_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 2)
     rows: Array | LazyRows
     if len(files) * math.prod(shape) <= room:

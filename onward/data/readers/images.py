@@ -28,7 +28,7 @@ _BYTES_WORTH_A_THREAD = 1 << 13
 
 def shape_of(path: Path) -> ImageShape:
     """Reads the shape from the header, after the EXIF rotation."""
-    with _open(path) as image:
+    with open_image(path) as image:
         width, height = image.size
         # `getexif` decodes a PNG that has no EXIF block in its header. Pillow rotates a TIFF itself.
         if "exif" in image.info and image.getexif().get(_ORIENTATION) in _SIDEWAYS:
@@ -50,7 +50,7 @@ def decode(paths: Sequence[Path], shape: ImageShape) -> Array:
 
 def _pixels(path: Path, shape: ImageShape) -> Array:
     channels, height, width = shape
-    with _open(path) as stored:
+    with open_image(path) as stored:
         side = 2 * max(height, width)
         stored.draft(None, (side, side))  # a large JPEG is decoded at a fraction of its size
         ImageOps.exif_transpose(stored, in_place=True)
@@ -82,7 +82,7 @@ def _formats() -> list[str]:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Image.Image]:
+def open_image(path: Path) -> Iterator[Image.Image]:
     with errors_about(path), opened(path) as file:
         try:
             with Image.open(file, formats=_formats()) as image:

@@ -38,6 +38,7 @@ from onward.frontend.imported.replay import Replay
 from onward.frontend.imported.surgery import dense_head, sharing
 from onward.frontend.imported.surgery.branches import branch_of
 from onward.frontend.imported.surgery.editing import extract
+from onward.frontend.imported.surgery.embedding import EMBEDDING, with_embedding
 from onward.frontend.imported.surgery.freezing import Freezer
 from onward.frontend.imported.surgery.front import starting_at
 from onward.frontend.imported.surgery.head import last_layer, with_added_head, with_replaced_layer
@@ -381,6 +382,11 @@ def path_of(model: ImportedModel) -> Path | None:
 def new_head_of(model: ImportedModel) -> frozenset[str]:
     """The names of the weights that `new_head` added."""
     return model._new_head
+
+
+def add_embedding(model: ImportedModel, *, from_first_token: bool) -> None:
+    if all(port.name != EMBEDDING for port in model._file.outputs):
+        model._replace_graph(with_embedding(model._file, from_first_token=from_first_token))
 
 
 def quantized_weights(model: Module) -> dict[str, State]:

@@ -72,5 +72,5 @@ def loss_name(loss: Loss) -> str | None:
 
 
 def without_labels(info: DataInfo) -> DataInfo:
-    table = info.table and replace(info.table, labels=())
-    return replace(info, classes=None, class_names=None, table=table)
+    table = info.table and replace(info.table, labels=(), label_set=None)
+    return replace(info, classes=None, class_names=None, table=table, masks=None)

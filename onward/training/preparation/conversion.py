@@ -15,7 +15,7 @@ from onward.frontend.imported.interface import Port
 from onward.ir import Array, Shape
 
 _CHANNELS = (1, 3, 4)
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32).reshape(3, 1, 1)
+LUMA = np.array([0.299, 0.587, 0.114], np.float32).reshape(3, 1, 1)
 
 
 class InputSpec(NamedTuple):
@@ -75,7 +75,7 @@ class Conversion:
     def _image(self, images: Array, name: str, declared: InputSpec) -> Array:
         channels, height, width = images.shape[1:]
         size = self.image_size
-        wanted, last = _image_layout(declared, (channels, size or height, size or width), name)
+        wanted, last = image_layout(declared, (channels, size or height, size or width), name)
         if size and wanted[1:] != (size, size):
             raise OnwardError(f"The model's input {name!r} is fixed at {declared}. Leave --image-size out.")
         images = self._normalised(_with_channels(_resized(images, wanted[1], wanted[2]), wanted[0]))
@@ -101,7 +101,7 @@ class Conversion:
         return normalised
 
 
-def _image_layout(declared: InputSpec, own: Shape, name: str) -> tuple[Shape, bool]:
+def image_layout(declared: InputSpec, own: Shape, name: str) -> tuple[Shape, bool]:
     """The (channels, height, width) that the model wants, and whether the channels come last."""
     row = declared.row
     if row is None or declared.accepts(own):
@@ -124,7 +124,7 @@ def _with_channels(images: Array, channels: int) -> Array:
     if images.shape[1] == 1:
         return np.broadcast_to(images, (len(images), channels, *images.shape[2:]))
     if channels == 1:
-        grey: Array = (images * _LUMA).sum(axis=1, keepdims=True)
+        grey: Array = (images * LUMA).sum(axis=1, keepdims=True)
         return grey
     return images[:, :channels]
 

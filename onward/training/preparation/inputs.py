@@ -21,7 +21,7 @@ _TOKEN_ROLES = (("mask", MASK), ("type", TYPES), ("segment", TYPES), ("position"
 
 def prepare_samples(samples: Samples, model: Module, card: Card, origin: str) -> Samples:
     """`card.info` describes the rows, and `origin` names them in messages."""
-    samples = _with_model_names(samples.with_info(None), model, card.info)
+    samples = with_model_names(samples.with_info(None), model, card.info)
     declared, images = input_specs(model), bool(card.info and card.info.kind == "image")
     own, keys = input_names(model), list(samples.take([0]).inputs)
     if not declared and len(own) == len(keys) == 1 and keys[0] not in (*own, UNNAMED_INPUT):
@@ -49,7 +49,7 @@ def has_open_size(model: Module) -> bool:
     return any(None in (spec.row or ()) for spec in input_specs(model).values())
 
 
-def _with_model_names(samples: Samples, model: Module, info: DataInfo | None) -> Samples:
+def with_model_names(samples: Samples, model: Module, info: DataInfo | None) -> Samples:
     """Uses the model's names for a tokenizer's arrays, and its graph's integer labels for the classes."""
     labels, target = graph_labels(model), samples.target
     has_integers = labels and isinstance(labels[0], int)

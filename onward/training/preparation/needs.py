@@ -31,6 +31,7 @@ def needs_of(model: ImportedModel) -> Needs:
     ]
     return Needs(
         trained=True,
+        images=len(first.row or ()) == 3,
         inputs={name: spec.dtype for name, spec in rows.items()} if columns else {},
         spellings=tuple(dict.fromkeys(text for table in tables for text in table.value)),
         fills_gaps=any(map(_fills_nan, file.nodes)),

@@ -1,6 +1,6 @@
 """A run's report.html, one file with no script and nothing to fetch, and its TensorBoard events."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
@@ -11,12 +11,15 @@ from onward.errors import printable
 from onward.ir import Array
 from onward.training.checkpoint.run_folder import RunFolder
 from onward.training.checkpoint.snapshot import Arrays
+from onward.training.feeds import Feed, RowFeed
 from onward.training.plan import Plan
 from onward.training.progress import Metrics, Progress
 from onward.training.report.curves import SPLITS, curve
+from onward.training.report.examples import Example, worst_examples
 from onward.training.report.matrix import Matrix
 from onward.training.report.subject import Subject
 from onward.training.report.tensorboard import EventLog
+from onward.training.step.stepper import Stepper
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -31,6 +34,13 @@ class Report:
         self._events = EventLog(folder.path / "tensorboard") if plan.tensorboard else None
         # The confusion matrix goes into each checkpoint, since it may be that of a much earlier epoch.
         self.stored: Arrays = {}
+        self._examples: Sequence[Example] = ()
+
+    def finish(self, stepper: Stepper, val: Feed | None, progress: Progress, failure: str | None) -> None:
+        """Writes the page with examples, for which the model must hold the weights that it delivers."""
+        if isinstance(val, RowFeed):
+            self._examples = worst_examples(stepper, val.samples, self._subject.info)
+        self.write(progress, failure)
 
     def keep(self, epoch: int, cells: Array) -> None:
         """Stores the confusion matrix of the weights that the run would deliver if it ended now."""
@@ -55,6 +65,7 @@ class Report:
             if stored
             else None,
             failure=failure,
+            examples=self._examples,
             curves=[curve(history, name, percent=self._is_percent(f"val_{name}")) for name in names],
             titles=titles,
             columns=list(reversed(titles)),

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onward.data import Dataset
+from onward.data import DataInfo, Dataset
 from onward.frontend.losses import IGNORED
+from onward.training.evaluation import info_of
 from onward.training.feeds import Feed, RowFeed
 from onward.training.plan import Plan
 from onward.training.step.stepper import Stepper
@@ -23,6 +24,7 @@ class Subject:
     about: str
     settings: Mapping[str, str]
     class_names: Sequence[str]
+    info: DataInfo | None
 
 
 def describe_run(
@@ -56,6 +58,7 @@ def describe_run(
         about or type(model).__name__ + (f" on {named.name}" if named else ""),
         {key: _short(value) for key, value in settings.items() if value is not None},
         [str(label) for label in labels] if isinstance(labels, list | tuple) else [],
+        info_of(data),
     )
 
 

@@ -4,14 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onward.data.dataset import DataInfo, Dataset, describe_text
+from onward.data.dataset import DataInfo, Dataset, describe_images, describe_text
 from onward.data.labels import Classes, as_target
 from onward.data.readers.arrays import is_multi_hot, is_one_hot
 from onward.data.readers.files import JSON_SUFFIXES, PARQUET_SUFFIXES, errors_about
+from onward.data.readers.folders import augmented, common_shape, image_samples
 from onward.data.readers.spool import Spool
 from onward.data.readers.tables.converter import Converter
 from onward.data.readers.tables.delimited import open_delimited
 from onward.data.readers.tables.json_lines import open_json_lines
+from onward.data.readers.tables.label_sets import find_label_set
 from onward.data.readers.tables.parquet import open_frame, open_parquet
 from onward.data.readers.tables.planning import USUAL_LABELS, Planner
 from onward.data.readers.tables.table import Table, name_key, no_rows
@@ -32,18 +34,30 @@ def load_table(path: Path, request: Request, frame: Any = None) -> Dataset:
     encoder = request.encoder
     with errors_about(path):
         table = open_table(path, request) if frame is None else open_frame(frame, request.decimal)
+        if label_set := find_label_set(table, request) if request.labelled else None:
+            table = label_set.expanded(table)
+            request = replace(request, label=label_set.names, targets="values")
         planner = Planner(table, request)
         schema, classes = planner.plan()
+        schema = replace(schema, label_set=(label_set.column, label_set.separator)) if label_set else schema
         is_text = schema.columns[0].kind == "text"
         encoder = (encoder or _vocabulary(table, schema, request)) if is_text else None
-        converter = Converter(table, schema, encoder)
+        converter = Converter(table, schema, encoder, path)
         target = _convert(table, converter, classes, request)
-        info = _describe(schema, encoder, request)
+        files = converter.files
+        if files:
+            rows = image_samples(files, target, common_shape(files, request))
+        else:
+            rows = Samples(converter.inputs(), target)
+        info = _describe(schema, encoder, request, rows)
         if target is not None:
             target, info = _with_target(target, info, classes, request)
+            rows = rows.with_target(target)
     for note in (*planner.notes, *converter.notes.values()):
         warn(f"{path}: {note}")
-    return Dataset(path.stem, Samples(converter.inputs(), target), None, info)
+    if files:
+        return Dataset(path.stem, augmented(rows, info, request), None, info, tuple(map(str, files)))
+    return Dataset(path.stem, rows, None, info)
 
 
 def open_table(path: Path, request: Request) -> Table:
@@ -69,7 +83,7 @@ def _vocabulary(table: Table, schema: Schema, request: Request) -> Vocabulary:
         raise DataError(
             "The model's file does not say how text becomes ids. Give --tokenizer tokenizer.json."
         )
-    converter = Converter(table, schema, None)
+    converter = Converter(table, schema, None, Path())
     texts = (joined(text) for chunk in table.chunks() for text in converter.texts(chunk))
     return Vocabulary.build(texts, length=request.max_length)
 
@@ -88,9 +102,11 @@ def _convert(table: Table, converter: Converter, classes: Classes | None, reques
     return targets.finish() if request.labelled else None
 
 
-def _describe(schema: Schema, encoder: Encoder | None, request: Request) -> DataInfo:
+def _describe(schema: Schema, encoder: Encoder | None, request: Request, rows: Samples) -> DataInfo:
     if encoder:
         info = describe_text(encoder)
+    elif schema.columns[0].kind == "image":
+        info = request.like or describe_images(rows, None)
     else:
         width = 1 if schema.columns[0].input else sum(column.width for column in schema.columns)
         info = DataInfo("array", (width,))
@@ -111,4 +127,5 @@ def _with_target(
         names = request.class_names or tuple(label.name for label in info.table.labels)
         return target.argmax(axis=1), replace(info, classes=target.shape[1], class_names=names)
     info = replace(info, classes=None, class_names=None, target_size=target.shape[1])
-    return target, replace(info, multi_label=request.may_be_multi_label and is_multi_hot(target))
+    is_multi_label = bool(info.table and info.table.label_set) or (request.may_be_multi_label and is_multi_hot(target))
+    return target, replace(info, multi_label=is_multi_label)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from onward.data.labels import Classes, Spellings
 from onward.data.readers.files import listed
 from onward.data.readers.spool import Spool
 from onward.data.readers.tables.cells import as_strings, distinct, read_numbers, yes_no_as_numbers
+from onward.data.readers.tables.paths import image_paths
 from onward.data.readers.tables.survey import LARGEST_NUMBER
 from onward.data.readers.tables.table import Chunk, Table
 from onward.data.samples import UNNAMED_INPUT, LazyRows
@@ -25,8 +27,9 @@ _UNKNOWN = -1
 class Converter:
     """Collects the converted rows. `notes` holds warnings for the user, at most one for each column."""
 
-    def __init__(self, table: Table, schema: Schema, encoder: Encoder | None) -> None:
-        self._table, self._schema = table, schema
+    def __init__(self, table: Table, schema: Schema, encoder: Encoder | None, path: Path) -> None:
+        self._table, self._schema, self._path = table, schema, path
+        self.files: list[Path] = []  # if the table lists images
         self._names = {c.name: table.require(c.name, "the model was trained on") for c in schema.columns}
         self._tokens = TokenRows(encoder) if encoder else None
         self._spools: dict[str, Spool] = defaultdict(Spool)
@@ -43,6 +46,8 @@ class Converter:
         columns = self._schema.columns
         if self._tokens:
             self._tokens.add(self.texts(chunk))
+        elif columns[0].kind == "image":
+            self.files += image_paths(chunk, self._names[columns[0].name], self._path)
         elif columns[0].input is None:
             side_by_side = np.array([self._values(chunk, column) for column in columns], np.float32).T
             self._spools[UNNAMED_INPUT].append(side_by_side)

@@ -68,20 +68,32 @@ def _strings(cells: list[str | None]) -> pa.Array:
 
 
 def _records(text: TextFile) -> Iterator[tuple[list[int], list[Record], str]]:
-    """Yields groups of records, with the number of each and the word for what those numbers count."""
+    for items, unit in _items(text):
+        yield list(items), [_record(item, f"{unit} {n}") for n, item in items.items()], unit
+
+
+def json_objects(text: TextFile) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields each row with its place, such as "Line 3". Keys are normalised, and numbers are still text."""
+    for items, unit in _items(text):
+        for number, item in items.items():
+            place = f"{unit} {number}"
+            yield place, {name_key(key): value for key, value in _object(item, place).items()}
+
+
+def _items(text: TextFile) -> Iterator[tuple[dict[int, Any], str]]:
+    """Yields groups of rows by their numbers, with the word for what those numbers count."""
     if next(text.blocks(1024), "").lstrip().startswith("["):
         if text.path.stat().st_size > MAX_JSON_ARRAY_BYTES:
             raise DataError(
                 f"It is one JSON array of over {MAX_JSON_ARRAY_BYTES >> 20} MiB. Write an object a line."
             )
-        items = dict(enumerate(_parse("".join(text.blocks(CHUNK_CHARACTERS)), 1), 1))
-        yield list(items), [_record(item, f"Item {n}") for n, item in items.items()], "Item"
+        yield dict(enumerate(_parse("".join(text.blocks(CHUNK_CHARACTERS)), 1), 1)), "Item"
         return
     numbers = count(1)
     for block in text.blocks(CHUNK_CHARACTERS):
         numbered = zip(block.split("\n")[:-1], numbers, strict=False)
         if lines := {n: line for line, n in numbered if line.strip()}:
-            yield list(lines), [_record(_parse(line, n), f"Line {n}") for n, line in lines.items()], "Line"
+            yield {n: _parse(line, n) for n, line in lines.items()}, "Line"
 
 
 def _parse(content: str, line: int) -> Any:
@@ -95,11 +107,15 @@ def _parse(content: str, line: int) -> Any:
         raise DataError(f"Line {line} is nested too deeply. {way_out}") from error
 
 
-def _record(item: Any, place: str) -> Record:
+def _object(item: Any, place: str) -> dict[str, Any]:
     if not isinstance(item, dict):
         raise DataError(f'{place} is not an object. Write each row as {{"column": value, ...}}.')
+    return item
+
+
+def _record(item: Any, place: str) -> Record:
     record: Record = {}
-    pending = [(key.strip(), value) for key, value in reversed(item.items())]
+    pending = [(key.strip(), value) for key, value in reversed(_object(item, place).items())]
     while pending:
         name, value = pending.pop()
         if value is None or isinstance(value, str):

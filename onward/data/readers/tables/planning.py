@@ -9,6 +9,7 @@ from onward.data.readers.arrays import needs_float64
 from onward.data.readers.files import listed
 from onward.data.readers.limits import MAX_COLUMNS, MAX_NAMED_CLASSES
 from onward.data.readers.tables.cells import decimal_marks
+from onward.data.readers.tables.paths import is_image_path
 from onward.data.readers.tables.survey import MOST_CATEGORIES, Facts, survey
 from onward.data.readers.tables.table import Table, name_key
 from onward.data.request import Request
@@ -126,6 +127,12 @@ class Planner:
         return padded and len(keys) <= min(_FEW_CATEGORIES, label.rows // 2)
 
     def _inputs(self, facts: Mapping[str, Facts]) -> tuple[Column, ...]:
+        paths = [name for name, each in facts.items() if is_image_path(each.first_word)]
+        like, filled = self._request.like, sum(not each.is_empty for each in facts.values())
+        if paths and (self._request.model.images or (like and like.kind == "image") or filled == 1):
+            return (Column(paths[0], "image"),)
+        if like and like.kind == "image":
+            raise DataError("The model was trained on image data, and no column names image files. Add one.")
         if named := self._named_inputs(facts):
             return named
         if texts := self._text_columns(facts):

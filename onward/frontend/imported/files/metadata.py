@@ -23,8 +23,8 @@ def forget_task(model: onnx_ir.Model, classes: int | None) -> None:
     """Clears what describes the output, which a cut or a new head has changed."""
     if data := _fields(model, DATA_INFO_KEY):
         if isinstance(data.get("table"), dict):
-            data["table"]["labels"] = []
-        data |= {"classes": classes, "class_names": None, "multi_label": False}
+            data["table"] |= {"labels": [], "label_set": None}
+        data |= {"classes": classes, "class_names": None, "multi_label": False, "masks": None}
         model.metadata_props[DATA_INFO_KEY] = json.dumps(data)
     if training := _fields(model, TRAINING_KEY):
         training |= {"task": None, "loss": None, "loss_options": {}, "task_options": {}}

@@ -68,7 +68,7 @@ def main_output(graph: onnx_ir.Graph) -> onnx_ir.Value:
 
 
 def with_added_head(file: Analysis, classes: int) -> onnx_ir.Model:
-    shape = _shape_of(file, main_output(file.graph))
+    shape = shape_of(file, main_output(file.graph))
     editor = Editor(file.model)
     features = main_output(editor.graph)
     declared = port_of(features).shape
@@ -76,11 +76,11 @@ def with_added_head(file: Analysis, classes: int) -> onnx_ir.Model:
     channel = 1 if len(shape) > 2 and is_channels_first(main_output(file.graph), file) else len(shape) - 1
     # A recurrent layer may put the sequence first.
     batch = next((axis for axis, size in enumerate(shape[:channel]) if size == _rows(file)), 0)
-    pooled = _pooled(editor, features, shape, batch, channel, dtype)
+    vectors = pooled(editor, features, shape, batch, channel, dtype)
     width = shape[channel]
     weight = editor.weight("head.weight", initial_weight((classes, width), width, dtype))
     bias = editor.weight("head.bias", initial_weight((classes,), width, dtype))
-    logits = editor.node("Gemm", [pooled, weight, bias], "logits", transB=1)
+    logits = editor.node("Gemm", [vectors, weight, bias], "logits", transB=1)
     logits.dtype = onnx_ir.DataType.from_numpy(dtype)
     logits.shape = onnx_ir.Shape([declared[batch] if declared else None, classes])
     set_outputs(editor.graph, [logits])
@@ -92,7 +92,7 @@ def _rows(file: Analysis) -> int:
     return first if isinstance(first, int) else ROWS
 
 
-def _shape_of(file: Analysis, features: onnx_ir.Value) -> Shape:
+def shape_of(file: Analysis, features: onnx_ir.Value) -> Shape:
     values = probed(file)
     if features not in values:
         raise OnwardError(
@@ -112,7 +112,7 @@ def is_channels_first(value: onnx_ir.Value, file: Analysis) -> bool:
     return node is not None and any(word in node.op_type for word in _CHANNELS_FIRST)
 
 
-def _pooled(
+def pooled(
     editor: Editor, x: onnx_ir.Value, shape: Shape, batch: int, channel: int, dtype: DType
 ) -> onnx_ir.Value:
     axes = [axis for axis in range(len(shape)) if axis not in (batch, channel)]
