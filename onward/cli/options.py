@@ -37,7 +37,9 @@ Names = list[str] | None
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)]
 TrainedModel = Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx file, or a run's folder.")]
 Data = Annotated[str, typer.Argument(metavar="DATA", help=_DATA)]
-TaskName = Annotated[str | None, _general("classify, regress, multilabel, segment, tag or pairs (guessed).", metavar="NAME")]
+TaskName = Annotated[
+    str | None, _general("classify, regress, multilabel, segment, tag or pairs (guessed).", metavar="NAME")
+]
 BatchSize = Annotated[int | None, _general("Rows in a batch, on each rank.", "--batch-size", "--bs", **COUNT)]
 MetricNames = Annotated[Names, _general(_METRICS, "--metric", metavar="NAME")]
 Seed = Annotated[
@@ -257,5 +259,7 @@ class EvalOptions(InferenceOptions):
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions(InferenceOptions):
     data: Annotated[str, typer.Argument(metavar="DATA", help=_UNLABELLED_DATA)]
-    out: Annotated[Path | None, out_flag("A .csv or .jsonl file, .npy for the raw output, or a folder for masks.")] = None
+    out: Annotated[
+        Path | None, out_flag("A .csv or .jsonl file, .npy for the raw output, or a folder for masks.")
+    ] = None
     raw: Annotated[bool, _general("Give the model's output as it is, not labels.", "--raw")] = False

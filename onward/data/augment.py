@@ -78,7 +78,9 @@ class PhotoAugmentation:
         from PIL import Image
 
         moved, size = np.empty_like(images), np.array(images.shape[:1:-1])
-        for image, out, (area, ratio, *place, mirror) in zip(images, moved, _uniforms(bits)[:5].T, strict=True):
+        for image, out, (area, ratio, *place, mirror) in zip(
+            images, moved, _uniforms(bits)[:5].T, strict=True
+        ):
             side, stretch = np.sqrt(1 - (1 - _SMALLEST_AREA) * area), _MOST_STRETCH ** (ratio - 0.5)
             extent = np.minimum(side * np.array([stretch, 1 / stretch]), 1) * size
             corner = (size - extent) * place

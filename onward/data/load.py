@@ -189,7 +189,9 @@ def _require_same_form(source: str | Path, form: Form, like: DataInfo | None) ->
     if like.table and like.kind == "array" and form != "table":
         raise DataError(f"The model was trained on a table, and {source} is none. Give one with its columns.")
     if form == "images" and like.kind != "image":
-        raise DataError(f"The model was trained on {like.kind} data, and {source} holds images. Give {like.kind} data.")
+        raise DataError(
+            f"The model was trained on {like.kind} data, and {source} holds images. Give {like.kind} data."
+        )
 
 
 def _unknown(source: str) -> DataError:

@@ -72,4 +72,6 @@ class MaskCoding:
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> "MaskCoding":
         void = None if fields["void"] is None else int(fields["void"])
-        return cls(tuple(map(int, fields["colours"])), bool(fields["by_index"]), void, bool(fields["is_soft"]))
+        return cls(
+            tuple(map(int, fields["colours"])), bool(fields["by_index"]), void, bool(fields["is_soft"])
+        )

@@ -84,6 +84,9 @@ class Vocabulary:
             row[: len(found)] = found
         return ids
 
+    def decode(self, ids: Iterable[int]) -> str:
+        return " ".join(self.words[n - FIRST_WORD] if n > UNKNOWN else "?" for n in ids if n != PADDING)
+
     @cached_property
     def _ids(self) -> dict[str, int]:
         return {word: index for index, word in enumerate(self.words, FIRST_WORD)}

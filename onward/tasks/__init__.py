@@ -11,7 +11,9 @@ from onward.tasks.task import Clues, Task
 from onward.training.preparation.card import Card
 
 # A guess takes the first task that suits, so the special ones come before the general ones.
-TASKS: dict[str, Task] = {task.name: task for task in (Segment(), Tag(), Pairs(), MultiLabel(), Classify(), Regress())}
+TASKS: dict[str, Task] = {
+    task.name: task for task in (Segment(), Tag(), Pairs(), MultiLabel(), Classify(), Regress())
+}
 
 
 def find_task(name: str) -> Task:

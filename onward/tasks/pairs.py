@@ -62,7 +62,9 @@ class Pairs(Task):
 
     def shape(self, model: ImportedModel, data: Dataset, classes: int | None, folder: ModelFolder) -> None:
         if classes:
-            raise OnwardError("Sentence embeddings have no classes. Leave out --classes, or name the labels with --label.")
+            raise OnwardError(
+                "Sentence embeddings have no classes. Leave out --classes, or name the labels with --label."
+            )
         add_embedding(model, from_first_token=bool(folder.json(_POOLING).get("pooling_mode_cls_token")))
 
     def wrap(self, model: Module, card: Card) -> Module:
@@ -103,4 +105,8 @@ def _retrieved(vectors: Array, ids: Array) -> float:
     parts = np.array_split(vectors[:, 0], -(-len(vectors) // _QUERIES_AT_ONCE))
     nearest = np.concatenate([(queries @ answers.T).argmax(1) for queries in parts])
     right = set(map(tuple, ids[:, :2].tolist()))
-    return float(np.mean([pair in right for pair in zip(ids[:, 0].tolist(), answer_ids[nearest].tolist(), strict=True)]))
+    return float(
+        np.mean(
+            [pair in right for pair in zip(ids[:, 0].tolist(), answer_ids[nearest].tolist(), strict=True)]
+        )
+    )

@@ -103,12 +103,18 @@ class Segment(Task):
         """The share of the pixels that each class has."""
         info = predictor.info
         names = (info and info.class_names) or range((info and info.classes) or 2)
-        counts = (np.bincount(p.argmax(0).ravel(), minlength=len(p)) for p in _probabilities(predictor, samples))
+        counts = (
+            np.bincount(p.argmax(0).ravel(), minlength=len(p)) for p in _probabilities(predictor, samples)
+        )
         shares = ((count / count.sum()).round(4).tolist()[: len(names)] for count in counts)
         return Table([f"share_of_{name}" for name in names], shares)
 
     def decode(self, splice: Splice) -> None:
-        scores = splice.scores if splice.shape[-1] > splice.shape[1] else splice.op("Transpose", splice.scores, perm=[0, 3, 1, 2])
+        scores = (
+            splice.scores
+            if splice.shape[-1] > splice.shape[1]
+            else splice.op("Transpose", splice.scores, perm=[0, 3, 1, 2])
+        )
         probabilities = splice.at_image_size(splice.probabilities(scores, axis=1))
         splice.output("label", splice.op("ArgMax", probabilities, axis=1, keepdims=0), ["H", "W"])
         splice.output("probabilities", probabilities, [None, "H", "W"])

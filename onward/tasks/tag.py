@@ -52,7 +52,7 @@ class Tag(Classify):
         names = info.class_names or ()
         if not any(map(_IN_A_SPAN.fullmatch, names)):
             return ["f1"]
-        counts = partial(_count_spans, names)
+        counts = partial(count_spans, names)
         return [Metric(_f1, "entity_f1", maximize=True, percent=True, per_batch=counts)]
 
     def predict(self, asked: Prediction) -> bool:
@@ -68,10 +68,16 @@ class Tag(Classify):
             sentences = list(map(_WORD.findall, texts_in(source.name, request.encoding)[: request.limit]))
         rows, firsts = aligned(sentences, source.tokenizer, is_fixed=bool(request.model.tokens))
         predictor, rows = asked.predictor(self, rows)
-        batches = predictor.run(rows, partial(class_probabilities, classes=info and info.classes))
-        scores = (p for row, first in zip((r for b in batches for r in b), firsts, strict=True) for p in row.T[first])
+        batches = predictor.run(rows, partial(class_probabilities, classes=info.classes if info else None))
+        scores = (
+            p
+            for row, first in zip((r for b in batches for r in b), firsts, strict=True)
+            for p in row.T[first]
+        )
         names = (info and info.class_names) or source.folder.labels or ()
-        tags = ((names[n] if (n := int(p.argmax())) < len(names) else n, round(float(p.max()), 4)) for p in scores)
+        tags = (
+            (names[n] if (n := int(p.argmax())) < len(names) else n, round(float(p.max()), 4)) for p in scores
+        )
         if asked.out and asked.out.suffix.lower() == ".jsonl":
             lines = ([words, [tag for tag, _ in islice(tags, len(words))]] for words in sentences)
             asked.deliver(Table(["words", "tags"], lines), len(sentences))
@@ -94,7 +100,7 @@ def _holds_words(source: DataSource) -> bool:
     return holds_words(source.path, source.request)
 
 
-def _count_spans(names: Sequence[str], logits: Array, target: Array) -> Array:
+def count_spans(names: Sequence[str], logits: Array, target: Array) -> Array:
     """The spans that are found whole and with the right type, and the true ones plus the predicted ones."""
     counts, tags = np.zeros(2), [*names, *["O"] * logits.shape[-1]]
     for chosen, wanted in zip(logits.argmax(-1), target, strict=True):

@@ -55,7 +55,9 @@ class DataSource:
     @property
     def tokenizer(self) -> Tokenizer:
         if not isinstance(encoder := self.request.encoder, Tokenizer):
-            raise DataError("The model's file does not say how text becomes ids. Give --tokenizer tokenizer.json.")
+            raise DataError(
+                "The model's file does not say how text becomes ids. Give --tokenizer tokenizer.json."
+            )
         return encoder
 
     @cached_property
@@ -145,7 +147,12 @@ class Task(ABC):
         """Changes a file's graph for training, before it is frozen or adapted. `classes` is the flag."""
         # An encoder's hidden states answer no question about a row.
         target, count = data.train.target, data.info.classes or data.info.target_size
-        is_encoder = data.info.tokenizer and np.ndim(target) <= 2 and np.size(target[0]) <= count and _gives_states(model)
+        is_encoder = (
+            data.info.tokenizer
+            and np.ndim(target) <= 2
+            and np.size(target[0]) <= count
+            and _gives_states(model)
+        )
         if classes or is_encoder:
             model.new_head(classes or count)
 

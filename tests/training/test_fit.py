@@ -127,7 +127,7 @@ def test_a_label_out_of_range_is_refused_before_any_step():
         (rows(), {"checkpoint_every": float("nan")}, "in seconds"),
         (rows(), {"resume": True}, "needs `out`"),
         (rows(), {"monitor": "val_loss"}, "without held-out data"),
-        (rows(), {"monitor": "f1"}, "Cannot monitor"),
+        (rows(), {"monitor": "f2"}, "Cannot monitor"),
         ((rows()[0], rows(40)[1]), {}, "differ in length"),
         (iter(pairs(*rows())), {"epochs": 2}, "used up"),
         ([], {}, "no batches"),

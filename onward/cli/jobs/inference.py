@@ -43,7 +43,10 @@ def evaluate(options: EvalOptions) -> None:
     stored, preferences = source.card.info, Preferences.of(source.card, options.task, options.loss)
     # --limit counts the rows that are scored, but the split of training is found only with all its rows.
     limit = reading.limit and reading.limit + (stored.split.rows if stored and stored.split else 0)
-    files = source.data(options.data, preferences.request(replace(source.request(), limit=limit, finds_label_sets=True), stored))
+    files = source.data(
+        options.data,
+        preferences.request(replace(source.request(), limit=limit, finds_label_sets=True), stored),
+    )
     task, whole = preferences.read(files)
     data = split_as_in_training(whole, stored)
     model = source.build(task.model_info(data, preferences.loss))
@@ -85,7 +88,17 @@ def predict(options: PredictOptions) -> None:
     choice = BackendChoice(device.target, find_device(device.name), count_threads(device.threads))
     if task and not options.raw:
         stored = source.card_for(source.card.info, task)
-        if task.predict(Prediction(files, stored, partial(source.build, stored.info), choice, out, options.batch_size, partial(_deliver, task, out))):
+        if task.predict(
+            Prediction(
+                files,
+                stored,
+                partial(source.build, stored.info),
+                choice,
+                out,
+                options.batch_size,
+                partial(_deliver, task, out),
+            )
+        ):
             return
     # The tasks that `infer_task` can find all read their rows and write their answers alike.
     known = (task if task and not options.raw else Regress()).suffixes

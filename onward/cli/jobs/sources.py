@@ -87,7 +87,9 @@ class ModelSource:
         """How to read data for this model. What it has stored about its data overrules any guess."""
         stored, reading, needs = self.card.info, self.reading, Needs()
         if self.builtin:
-            needs = Needs(any_order=True, text=takes_text(self.builtin), images=takes_only_images(self.builtin))
+            needs = Needs(
+                any_order=True, text=takes_text(self.builtin), images=takes_only_images(self.builtin)
+            )
         elif self._file:
             needs = needs_of(self._file)
         if self._tuning.classes:
@@ -121,7 +123,8 @@ class ModelSource:
         if self.builtin and task.needs_a_file:
             raise OnwardError(f"No built-in model suits the task {task.name}. Give a pretrained .onnx file.")
         return self.build(
-            task.model_info(data, loss), lambda file: task.shape(file, data, self._tuning.classes, self.folder)
+            task.model_info(data, loss),
+            lambda file: task.shape(file, data, self._tuning.classes, self.folder),
         )
 
     def build(self, info: DataInfo | None, shape: Shaper | None = None) -> Module:

@@ -57,7 +57,9 @@ def _labelled(root: Path, request: Request) -> Dataset:
     info = describe_images(parts[0], count, classes.names)
     if request.like:
         info = replace(request.like, classes=count, class_names=classes.names)
-    return Dataset(root.resolve().name, augmented(parts[0], info, request), parts[1] if len(parts) > 1 else None, info)
+    return Dataset(
+        root.resolve().name, augmented(parts[0], info, request), parts[1] if len(parts) > 1 else None, info
+    )
 
 
 def augmented(samples: Samples, info: DataInfo, request: Request) -> Samples:

@@ -43,7 +43,9 @@ def mask_folders(root: Path) -> list[tuple[Path, Path]]:
         splits = [_splits(_folders(folder)) for folder in (images, masks)]
         return list(zip(*splits, strict=True)) if 0 < len(splits[0]) == len(splits[1]) else [(images, masks)]
     # An archive often unpacks into one extra folder.
-    folders = _splits(inside) or [folder for folder in inside.values() if len(inside) == 1 and not folder.is_symlink()]
+    folders = _splits(inside) or [
+        folder for folder in inside.values() if len(inside) == 1 and not folder.is_symlink()
+    ]
     return [pair for folder in folders for pair in mask_folders(folder)][:2]
 
 
@@ -60,7 +62,10 @@ def load_masks(root: Path, request: Request) -> Dataset:
     if not (root.is_dir() and (folders := mask_folders(root))):
         raise DataError(f"{root} has no folders of images and of masks. {_LAYOUT}")
     splits = [shuffled(_paired(*pair))[: request.limit] for pair in folders]
-    shape, stored = common_shape([image for image, _ in splits[0]], request), request.like and request.like.masks
+    shape, stored = (
+        common_shape([image for image, _ in splits[0]], request),
+        request.like and request.like.masks,
+    )
     coding = stored or _coding_of([mask for split in splits for _, mask in split])
     parts = []
     for split in splits:
@@ -69,7 +74,9 @@ def load_masks(root: Path, request: Request) -> Dataset:
     names = None if coding.by_index or coding.void else tuple(map(_name_of, coding.colours))
     info = request.like or describe_images(parts[0], None)
     info = replace(info, classes=len(coding.colours), class_names=names, masks=coding)
-    return Dataset(root.resolve().name, augmented(parts[0], info, request), parts[1] if parts[1:] else None, info)
+    return Dataset(
+        root.resolve().name, augmented(parts[0], info, request), parts[1] if parts[1:] else None, info
+    )
 
 
 def mask_file(classes: Array, coding: MaskCoding) -> bytes:
@@ -90,11 +97,17 @@ def _paired(images: Path, masks: Path) -> list[tuple[Path, Path]]:
     photos, found = images_in(images), {}
     keys = Counter(key(photo, images) for photo in photos)
     for mask in images_in(masks):
-        name = next((k for k in (key(mask, masks), _MASK_ENDING.sub("", key(mask, masks))) if k in keys), None)
+        name = next(
+            (k for k in (key(mask, masks), _MASK_ENDING.sub("", key(mask, masks))) if k in keys), None
+        )
         if name is None:
-            raise DataError(f"{mask} has no image of its name in {images}. Add the image, or remove the mask.")
+            raise DataError(
+                f"{mask} has no image of its name in {images}. Add the image, or remove the mask."
+            )
         if name in found or keys[name] > 1:
-            raise DataError(f"{mask} is not the only mask or image of its name. Give each pair a name of its own.")
+            raise DataError(
+                f"{mask} is not the only mask or image of its name. Give each pair a name of its own."
+            )
         found[name] = mask
     if alone := [photo for photo in photos if key(photo, images) not in found]:
         more = f", nor have {len(alone) - 1:,} more" if alone[1:] else ""
@@ -120,12 +133,14 @@ def _coding_of(masks: Sequence[Path]) -> MaskCoding:
     for path in masks:
         colours, indices = _read(path)
         found, firsts, sizes = np.unique(colours if indices is None else indices, True, return_counts=True)
-        for value, colour, size in zip(found.tolist(), colours.flat[firsts].tolist(), sizes.tolist(), strict=True):
+        for value, colour, size in zip(
+            found.tolist(), colours.flat[firsts].tolist(), sizes.tolist(), strict=True
+        ):
             counts[colour] += size
             palette.add((-1 if indices is None else value, colour))
         if len(counts) > _MOST_CLASSES:
             raise DataError(
-                f"{path}: The masks have over {_MOST_CLASSES} colours, as JPEG and smooth resizing leave them. "
+                f"{path}: The masks have over {_MOST_CLASSES} colours, as JPEG and smooth resizing leave. "
                 "Save them as PNG, with one colour for each class."
             )
     by_index, levels = dict(palette), sorted(colour & 255 for colour in counts)
@@ -150,17 +165,24 @@ def _classes(image: Path, mask: Path, coding: MaskCoding) -> Array:
     colours, indices = _read(mask)
     if colours.shape != (size := shape_of(image)[1:]):
         sizes = [f"{width}x{height}" for height, width in (colours.shape, size)]
-        raise DataError(f"{mask} has {sizes[0]} pixels, but its image {image} has {sizes[1]}. Give both one size.")
+        raise DataError(
+            f"{mask} has {sizes[0]} pixels, but its image {image} has {sizes[1]}. Give both one size."
+        )
     if coding.is_soft:
         return (colours & 255 >= 128).astype(np.int32)
     known = {colour: number for number, colour in enumerate(coding.colours)}
     if coding.by_index and (indices is not None or _are_grey(np.unique(colours).tolist())):
-        colours, known = colours & 255 if indices is None else indices, {n: n for n in range(len(coding.colours))}
+        colours, known = (
+            colours & 255 if indices is None else indices,
+            {n: n for n in range(len(coding.colours))},
+        )
     known |= {} if coding.void is None else {coding.void: IGNORED_LABEL}
     found, places = np.unique(colours, return_inverse=True)
     if unknown := [value for value in found.tolist() if value not in known]:
         shown = listed([str(value) if coding.by_index else _name_of(value) for value in unknown])
-        raise DataError(f"{mask} has the pixels {shown}, which are none of the model's classes. Correct the mask.")
+        raise DataError(
+            f"{mask} has the pixels {shown}, which are none of the model's classes. Correct the mask."
+        )
     return np.array([known[value] for value in found.tolist()], np.int32)[places].reshape(colours.shape)
 
 

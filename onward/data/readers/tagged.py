@@ -36,7 +36,9 @@ def holds_words(path: Path, request: Request) -> bool:
     with errors_about(path):
         _, row = next(json_objects(TextFile(path, request.encoding)), ("", {}))
     words, tags = _field(row, request.text or _WORDS), _field(row, request.label or _TAGS)
-    has_words = isinstance(words, list) and any(isinstance(word, str) and not word.isdecimal() for word in words)
+    has_words = isinstance(words, list) and any(
+        isinstance(word, str) and not word.isdecimal() for word in words
+    )
     return has_words and (isinstance(tags, list) or not request.labelled)
 
 
@@ -47,7 +49,9 @@ def read_sentences(path: Path, request: Request) -> list[Sentence]:
             words = _texts(row, request.text or _WORDS, place)
             tags = _texts(row, request.label or _TAGS, place) if request.labelled else []
             if request.labelled and len(tags) != len(words):
-                raise DataError(f"{place} has {len(words)} words, but {len(tags)} tags. Give one for each word.")
+                raise DataError(
+                    f"{place} has {len(words)} words, but {len(tags)} tags. Give one for each word."
+                )
             sentences.append(Sentence(place, words, tags))
         if not any(sentence.words for sentence in sentences):
             raise no_rows()
@@ -60,26 +64,40 @@ def load_tagged(path: Path, request: Request, tokenizer: Tokenizer, own: Sequenc
     counts = Counter(tag for sentence in sentences for tag in sentence.tags)
     names = tuple(own) if own and counts.keys() <= set(own) else None
     with errors_about(path):
-        classes = Classes.of(counts, replace(request, model=replace(request.model, class_names=names, outputs=None)))
+        classes = Classes.of(
+            counts, replace(request, model=replace(request.model, class_names=names, outputs=None))
+        )
         numbers = [classes.number(tag, sentence.place) for sentence in sentences for tag in sentence.tags]
-    rows, firsts = aligned([sentence.words for sentence in sentences], tokenizer, is_fixed=bool(request.model.tokens))
+    rows, firsts = aligned(
+        [sentence.words for sentence in sentences], tokenizer, is_fixed=bool(request.model.tokens)
+    )
     target = np.full(firsts.shape, IGNORED_LABEL)
     target[firsts] = numbers
-    return Dataset(path.stem, rows.with_target(target), None, describe_text(tokenizer, classes.count, classes.names))
+    return Dataset(
+        path.stem, rows.with_target(target), None, describe_text(tokenizer, classes.count, classes.names)
+    )
 
 
-def aligned(sentences: Sequence[Sequence[str]], tokenizer: Tokenizer, *, is_fixed: bool) -> tuple[Samples, Any]:
+def aligned(
+    sentences: Sequence[Sequence[str]], tokenizer: Tokenizer, *, is_fixed: bool
+) -> tuple[Samples, Any]:
     """Rows of ids, and a mask of each word's first piece, which carries its tag.
 
     A long sentence goes on in the next row, so that no word is lost.
     """
     before, after = tokenizer.frame
-    room, words = tokenizer.length - len(before) - len(after), list({word for row in sentences for word in row})
+    room, words = (
+        tokenizer.length - len(before) - len(after),
+        list({word for row in sentences for word in row}),
+    )
     if room < 1:
         raise DataError(f"Rows of {tokenizer.length} tokens have no room for a word. Raise --max-length.")
     # After a space, as a word stands in a text. A word of nothing but spaces still needs a piece.
     texts = [f" {word.encode(errors='replace').decode().strip()}" for word in words]
-    pieces = {word: ids[:room] or tokenizer.pieces(["?"])[0] for word, ids in zip(words, tokenizer.pieces(texts), strict=True)}
+    pieces = {
+        word: ids[:room] or tokenizer.pieces(["?"])[0]
+        for word, ids in zip(words, tokenizer.pieces(texts), strict=True)
+    }
     rows = [row for sentence in sentences for row in _split([pieces[word] for word in sentence], room)]
     longest = len(before) + len(after) + max(sum(map(len, row)) for row in rows)
     length = tokenizer.length if is_fixed else min(longest + -longest % _LENGTH_STEP, tokenizer.length)

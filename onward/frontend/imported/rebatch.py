@@ -240,8 +240,8 @@ def _check_independence(
 
 def _compile(traced: Replay, watched: list[onnx_ir.Value]) -> Compiled:
     trace = traced.trace
-    outputs = {str(i): Tensor(traced.values[value]) for i, value in enumerate(watched)}
     with trace.active():
+        outputs = {str(i): Tensor(traced.values[value]) for i, value in enumerate(watched)}
         return Compiled(trace, outputs, {}, BackendChoice("portable", CPU, count_threads(None)))
 
 

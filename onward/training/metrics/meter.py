@@ -52,7 +52,7 @@ class Meter:
             if metric in self._from_loss:
                 found = [[np.array(score.total), np.array(score.count)]]
             elif formula := metric.formula:
-                found = _statistics(metric, formula, readings, score)
+                found = _statistics(metric, formula, readings, score, seen.offered)
             else:
                 found = [self._own_statistics(metric, seen.output, target)]
             for fresh in found:
@@ -116,7 +116,11 @@ class Meter:
 
 
 def _statistics(
-    metric: Metric, formula: Formula, readings: list[tuple[int, Rows]], score: Score
+    metric: Metric,
+    formula: Formula,
+    readings: list[tuple[int, Rows]],
+    score: Score,
+    offered: set[tuple[str, int]],
 ) -> _Statistics:
     suited = [
         (position, rows)
@@ -130,7 +134,9 @@ def _statistics(
     if not suited and formula is FORMULAS["accuracy"] and score.labelled:  # as under a ranking loss
         return [[np.array(score.correct), np.array(score.labelled)]]
     if not (suited or metric.optional):
-        kinds = {(rows.kind, rows.scores.shape[1]) for _, rows in readings}
+        # Where it was not clear what the targets are, a look at them may have ruled a kind out.
+        ruled_out = {"labels"} if any(rows.kind == "neither" for _, rows in readings) else set()
+        kinds = [(kind, columns) for kind, columns in offered if kind not in ruled_out]
         others = [
             name
             for name, other in FORMULAS.items()

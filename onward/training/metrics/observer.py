@@ -19,6 +19,7 @@ class Seen(NamedTuple):
 
     rows: list[tuple[int, str, Any, Any]]  # the target's position, and the fields of `Predictions`
     output: Any
+    offered: set[tuple[str, int]]  # each kind that could have been read, with its number of columns
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,11 @@ class Observer:
     is_one_hot: bool  # tells class probabilities from several labels, where the loss does not
 
     def __call__(self, loss: Loss, output: Any, target: Any) -> Seen:
-        rows = [
-            (position, kind, Tensor(y), Tensor(wanted))
-            for position, part in enumerate(_parts(loss, output, target) if self.kinds else ())
-            for kind, y, wanted in self._predictions(*part)
-            if kind in self.kinds
-        ]
-        return Seen(rows, output if self.keeps_output else None)
+        parts = _parts(loss, output, target) if self.kinds else ()
+        found = [(position, each) for position, part in enumerate(parts) for each in self._predictions(*part)]
+        rows = [(n, kind, Tensor(y), Tensor(wanted)) for n, (kind, y, wanted) in found if kind in self.kinds]
+        offered = {(each.kind, each.scores.shape[1]) for _, each in found}
+        return Seen(rows, output if self.keeps_output else None, offered)
 
     def _predictions(self, loss: Loss, output: Any, target: Any) -> list[Predictions]:
         if not isinstance(target, Tensor):

@@ -55,13 +55,21 @@ def _column(splice: Splice, column: Column, table: Schema) -> Variable:
     is_text = column.kind in ("category", "string")
     x = splice.input(column.name, object if is_text else np.float32)
     if column.kind == "category":
-        spelled = ((f(name), n) for f in (str.lower, str.upper, str.title, str) for n, name in enumerate(column.categories))
+        spelled = (
+            (f(name), n)
+            for f in (str.lower, str.upper, str.title, str)
+            for n, name in enumerate(column.categories)
+        )
         keys, numbers = zip(*dict(spelled).items(), strict=True)
         x = splice.op("LabelEncoder", x, dtype=np.int64, keys_strings=list(keys), values_int64s=list(numbers))
-        return splice.cast(splice.op("Equal", splice.op("Reshape", x, [-1, 1]), [*range(column.width)]), np.float32)
+        return splice.cast(
+            splice.op("Equal", splice.op("Reshape", x, [-1, 1]), [*range(column.width)]), np.float32
+        )
     x = splice.op("Reshape", x, [-1, 1])
     if is_text:
         return x
     if table.gaps == "fill":
         x = splice.op("Where", splice.op("IsNaN", x), column.fill, x)
-    return splice.cast(splice.op("Div", splice.op("Sub", splice.cast(x, np.float64), column.mean), column.std), np.float32)
+    return splice.cast(
+        splice.op("Div", splice.op("Sub", splice.cast(x, np.float64), column.mean), column.std), np.float32
+    )

@@ -23,22 +23,24 @@ from onward.training.preparation.card import Card
 Variable = Any  # graphsurgeon's, or an array or a number that becomes a constant
 
 _OPSET = 11  # the first with Range and Round
-_KEEP_TYPE = {"Greater": bool, "Less": bool, "IsNaN": bool, "ArgMax": np.int64, "Shape": np.int64}
+_RESULT_TYPES = {"Greater": bool, "Equal": bool, "IsNaN": bool, "ArgMax": np.int64, "Shape": np.int64}
 
 
 class Splice:
     """`scores` is the model's output, `shape` its shape for a made-up input, and `activation` its last op."""
 
     def __init__(self, model: ImportedModel, card: Card) -> None:
-        import onnx_graphsurgeon
+        import onnx_graphsurgeon  # type: ignore[import-untyped]
 
         file, self.card, self._gs, self._numbers = analysis_of(model), card, onnx_graphsurgeon, count()
         output = main_output(file.graph)
         if (traced := probed(file).get(output)) is None:
-            raise OnwardError("The model's output cannot be worked out. `onward inspect` says what is in the way.")
+            raise OnwardError(
+                "The model's output cannot be worked out. `onward inspect` says what is in the way."
+            )
         last = last_activation(plain_activation(traced), "Softmax", "LogSoftmax", "Sigmoid")
         self.shape, self.activation = traced.shape, last and last.activation.op
-        self._names = card.info and card.info.class_names or model.classes
+        self._names = (card.info and card.info.class_names) or model.classes
         self._proto = _at_least_opset(onnx_ir.to_proto(inlined(as_file(model) or file.model)))
         self.graph = onnx_graphsurgeon.import_onnx(self._proto)
         self.inputs = {port.name: port for port in file.inputs}
@@ -51,7 +53,7 @@ class Splice:
         """A Python number takes the dtype of the first input, and a list is int64."""
         own = next((x.dtype for x in inputs if hasattr(x, "dtype") and x.dtype != bool), np.float32)
         operands = [x if isinstance(x, self._gs.Variable) else self._constant(x, own) for x in inputs]
-        result = self._gs.Variable(self._name(kind), dtype or _KEEP_TYPE.get(kind, own))
+        result = self._gs.Variable(self._name(kind), dtype or _RESULT_TYPES.get(kind, own))
         domain = "ai.onnx.ml" if kind == "LabelEncoder" else None
         self.graph.nodes.append(self._gs.Node(kind, result.name, attrs, operands, [result], domain))
         return result
@@ -63,7 +65,9 @@ class Splice:
         return self.op("Reshape", x, [0, -1]) if len(self.shape) > 1 else self.op("Reshape", x, [-1, 1])
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[int | str] = ()) -> Variable:
-        self.graph.inputs.append(variable := self._gs.Variable(self._free(name), dtype, [self._batch, *shape]))
+        self.graph.inputs.append(
+            variable := self._gs.Variable(self._free(name), dtype, [self._batch, *shape])
+        )
         return variable
 
     def image(self) -> Variable:
@@ -80,13 +84,17 @@ class Splice:
         self.graph.nodes.append(self._gs.Node("Identity", self._name("input"), {}, [x], [old]))
 
     def output(self, name: str, x: Variable, shape: Sequence[str | None]) -> None:
-        result = self._gs.Variable(self._free(name), x.dtype, [self._batch, *(s or f"{name}_width" for s in shape)])
+        result = self._gs.Variable(
+            self._free(name), x.dtype, [self._batch, *(s or f"{name}_width" for s in shape)]
+        )
         self.graph.nodes.append(self._gs.Node("Identity", self._name("output"), {}, [x], [result]))
         self.graph.outputs.append(result)
 
     def probabilities(self, scores: Variable, axis: int) -> Variable:
         """Of two or more classes. Before opset 13, Softmax could not take one inner axis alone."""
-        rank = 2 if axis == 1 and np.prod(self.shape[1:]) == max(self.shape[1:], default=1) else len(self.shape)
+        rank = (
+            2 if axis == 1 and np.prod(self.shape[1:]) == max(self.shape[1:], default=1) else len(self.shape)
+        )
         if min(self.shape[1:], default=1) == 1 and (rank > 2 or np.prod(self.shape[1:]) == 1):
             second = scores if self.activation == "Sigmoid" else self.op("Sigmoid", scores)
             return self.op("Concat", self.op("Sub", 1, second), second, axis=axis)
@@ -95,7 +103,9 @@ class Splice:
         if self.activation == "Sigmoid":
             scores = self.op("Log", self.op("Div", scores, self.op("Sub", 1 + 1e-7, scores)))
         swap = [{axis: rank - 1, rank - 1: axis}.get(n, n) for n in range(rank)]
-        return self.op("Transpose", self.op("Softmax", self.op("Transpose", scores, perm=swap), axis=rank - 1), perm=swap)
+        return self.op(
+            "Transpose", self.op("Softmax", self.op("Transpose", scores, perm=swap), axis=rank - 1), perm=swap
+        )
 
     def labels(self, probabilities: Variable, axis: int) -> Variable:
         """The likeliest class's name, or its number if the classes have none."""
@@ -105,7 +115,9 @@ class Splice:
         if isinstance(names[0], int):
             return self.op("Gather", np.array(names), chosen, dtype=np.int64)
         names += map(str, range(len(names), max(self.shape[1:], default=0)))
-        return self.op("LabelEncoder", chosen, dtype=object, keys_int64s=[*range(len(names))], values_strings=names)
+        return self.op(
+            "LabelEncoder", chosen, dtype=object, keys_int64s=[*range(len(names))], values_strings=names
+        )
 
     def resized(self, x: Variable, sizes: Sequence[Variable], *, rounds: bool = False) -> Variable:
         """[N, C, H, W] at another height and width, with the bilinear filter of Pillow, which antialiases.
@@ -116,16 +128,24 @@ class Splice:
             old, new = self.size(x, axis), self.op("Identity", new)
             scale = self.op("Div", old, new)
             centres = self.op("Mul", self.op("Range", 0.5, new, 1), scale)
-            distance = self.op("Sub", self.op("Reshape", centres, [-1, 1]), places := self.op("Range", 0.5, old, 1))
+            distance = self.op(
+                "Sub", self.op("Reshape", centres, [-1, 1]), places := self.op("Range", 0.5, old, 1)
+            )
             weights = self.op("Relu", self.op("Sub", self.op("Max", scale, 1), self.op("Abs", distance)))
             totals = self.op("MatMul", weights, self.op("Reshape", self.op("Sign", places), [-1, 1]))
             weights = self.op("Div", weights, totals)
-            x = self.op("MatMul", weights, x) if axis == 2 else self.op("MatMul", x, self.op("Transpose", weights))
+            x = (
+                self.op("MatMul", weights, x)
+                if axis == 2
+                else self.op("MatMul", x, self.op("Transpose", weights))
+            )
             x = self.op("Floor", self.op("Add", x, 0.5)) if rounds else x
         return x
 
     def at_image_size(self, x: Variable) -> Variable:
-        return x if self._image is None else self.resized(x, [self.size(self._image, axis) for axis in (1, 2)])
+        return (
+            x if self._image is None else self.resized(x, [self.size(self._image, axis) for axis in (1, 2)])
+        )
 
     def size(self, x: Variable, axis: int) -> Variable:
         return self.cast(self.op("Gather", self.op("Shape", x), axis), np.float32)
@@ -138,11 +158,19 @@ class Splice:
         proto: onnx.ModelProto = self._gs.export_onnx(self.graph)
         opsets = {entry.domain: entry.version for entry in self._proto.opset_import}
         opsets["ai.onnx.ml"] = max(opsets.get("ai.onnx.ml", 0), 2)
-        used = {"", *(node.domain for node in proto.graph.node), *(e.domain for e in self._proto.opset_import)}
+        used = {
+            "",
+            *(node.domain for node in proto.graph.node),
+            *(e.domain for e in self._proto.opset_import),
+        }
         del proto.opset_import[:]
-        proto.opset_import.extend(onnx.helper.make_opsetid(*pair) for pair in opsets.items() if pair[0] in used)
+        proto.opset_import.extend(
+            onnx.helper.make_opsetid(*pair) for pair in opsets.items() if pair[0] in used
+        )
         proto.ir_version = max(self._proto.ir_version, 6)
-        proto.metadata_props.extend(p for p in self._proto.metadata_props if p.key not in (DATA_INFO_KEY, TRAINING_KEY))
+        proto.metadata_props.extend(
+            p for p in self._proto.metadata_props if p.key not in (DATA_INFO_KEY, TRAINING_KEY)
+        )
         return proto
 
     def _constant(self, x: Any, dtype: DTypeLike) -> Variable:
@@ -154,7 +182,11 @@ class Splice:
 
     def _free(self, name: str) -> str:
         """A tensor of the model that has this name gets another."""
-        if any(port.name == name for port in (*self.graph.outputs, *self.graph.inputs) if port is not self._tensors.get(name)):
+        if any(
+            port.name == name
+            for port in (*self.graph.outputs, *self.graph.inputs)
+            if port is not self._tensors.get(name)
+        ):
             raise OnwardError(f"A column and an output would both be called {name!r}. Rename the column.")
         with suppress(KeyError):
             self._tensors[name].name = self._name(name)
@@ -170,4 +202,6 @@ def _at_least_opset(proto: onnx.ModelProto) -> onnx.ModelProto:
     try:
         return onnx.version_converter.convert_version(proto, _OPSET)
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
-        raise OnwardError(f"A standalone file needs opset {_OPSET}, and ONNX's converter fails ({error}).") from None
+        raise OnwardError(
+            f"A standalone file needs opset {_OPSET}, and ONNX's converter fails ({error})."
+        ) from None

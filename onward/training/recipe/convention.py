@@ -10,6 +10,7 @@ import numpy as np
 from onward.data import Samples
 from onward.errors import warn
 from onward.frontend.imported.model import ImportedModel, analysis_of, path_of
+from onward.frontend.imported.wrapper import Wrapper
 from onward.training.preparation.card import Card, card_of
 from onward.training.preparation.image_config import (
     BYTES,
@@ -33,7 +34,7 @@ def with_convention(
     stepper: Stepper, rows: Samples, card: Card, origin: str, notes: Mapping[str, Any]
 ) -> tuple[Card, str]:
     """Returns `card` with a mean and a std, and a line that says why. A resumed run has them in `notes`."""
-    model = stepper.model
+    model = stepper.model.model if isinstance(stepper.model, Wrapper) else stepper.model
     assert isinstance(model, ImportedModel) and card.info is not None
 
     def rows_for(convention: Convention) -> Samples:

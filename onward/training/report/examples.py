@@ -22,7 +22,9 @@ from onward.training.step.stepper import Stepper
 
 _MOST_SEARCHED, _SHOWN = 1024, 12
 _SIDE, _LONGEST_TEXT, _MOST_COLUMNS = 128, 400, 8
-_TINTS = np.array([(230, 25, 75), (60, 180, 75), (0, 130, 200), (255, 225, 25), (145, 30, 180), (70, 240, 240)])
+_TINTS = np.array(
+    [(230, 25, 75), (60, 180, 75), (0, 130, 200), (255, 225, 25), (145, 30, 180), (70, 240, 240)]
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,9 @@ def worst_examples(stepper: Stepper, samples: Samples, info: DataInfo | None) ->
     if info is None or not isinstance(samples.target, np.ndarray):
         return []
     with suppress(OnwardError):
-        worst = heapq.nlargest(_SHOWN, _mistakes(stepper, samples, bool(info.masks)), key=lambda each: each.loss)
+        worst = heapq.nlargest(
+            _SHOWN, _mistakes(stepper, samples, bool(info.masks)), key=lambda each: each.loss
+        )
         return [_example(mistake, samples.unconverted(), info) for mistake in worst]
     return []
 
@@ -62,7 +66,9 @@ def _mistakes(stepper: Stepper, samples: Samples, shows_all: bool) -> Iterator[_
         if len(readings) != 1 or len(readings[0][2]) % len(batch):
             return
         (_, kind, scores, target), rows = readings[0], range(number * size, number * size + len(batch))
-        for row, own, wanted in zip(rows, np.split(scores, len(rows)), np.split(target, len(rows)), strict=True):
+        for row, own, wanted in zip(
+            rows, np.split(scores, len(rows)), np.split(target, len(rows)), strict=True
+        ):
             if (loss := _wrongness(kind, own, wanted)) > 0 or shows_all:
                 yield _Mistake(loss, row, kind, own.copy(), wanted.copy(), rows)
 
@@ -83,16 +89,21 @@ def _example(mistake: _Mistake, samples: Samples, info: DataInfo) -> Example:
     if info.masks:
         chosen = scores.argmax(1)
         pictures = [_picture(x, mask.reshape(batch.target.shape[1:])) for mask in (target, chosen)]
-        return Example(mistake.row, pictures, f"{np.mean((chosen != target)[target >= 0]):.1%} of the pixels are wrong.")
+        return Example(
+            mistake.row, pictures, f"{np.mean((chosen != target)[target >= 0]):.1%} of the pixels are wrong."
+        )
     if info.tokenizer and x.ndim == 2:  # a query with its answers
         which, row = divmod(int(scores.argmax()), len(mistake.batch))
         nearest = samples.take([mistake.batch[row]]).inputs[IDS][0, 1 + which]
         return Example(mistake.row, (), *(_text(ids, info) for ids in (x[0], x[1], nearest)))
     if len(scores) > 1:
-        wrong = np.flatnonzero((scores.argmax(1) != target) & (target >= 0)) if mistake.kind == "classes" else []
-        if not (len(wrong) and info.tokenizer and len(scores) == len(x)):
+        if not (mistake.kind == "classes" and info.tokenizer and len(scores) == len(x)):
             return Example(mistake.row)
-        tags = (", ".join(f"{_text(x[[n]], info)}: {_name(own[n], info)}" for n in wrong) for own in (target, scores.argmax(1)))
+        wrong = np.flatnonzero((scores.argmax(1) != target) & (target >= 0))
+        tags = (
+            ", ".join(f"{_text(x[[n]], info)}: {_name(own[n], info)}" for n in wrong)
+            for own in (target, scores.argmax(1))
+        )
         return Example(mistake.row, (), _text(x, info), *tags)
     pictures = [_picture(x)] if info.kind == "image" else []
     return Example(mistake.row, pictures, _text(x, info), *_answers(mistake.kind, scores[0], target[0], info))
@@ -109,7 +120,9 @@ def _answers(kind: str, scores: Array, target: Array, info: DataInfo) -> tuple[s
         names = np.array([c.name for c in labels] if len(labels) == len(scores) else range(len(scores)), str)
         return ", ".join(names[target > 0.5]) or "none", ", ".join(names[scores > 0]) or "none"
     mean, std = np.array([(c.mean, c.std) for c in labels] if len(labels) == len(scores) else [(0, 1)]).T
-    wanted, found = (", ".join(f"{v:.6g}" for v in (y * std + mean)[:_MOST_COLUMNS]) for y in (target, scores))
+    wanted, found = (
+        ", ".join(f"{v:.6g}" for v in (y * std + mean)[:_MOST_COLUMNS]) for y in (target, scores)
+    )
     return wanted, found
 
 
@@ -142,5 +155,7 @@ def _picture(x: Array, mask: Array | None = None) -> str:
     pixels = ((x[:3] if len(x) > 2 else x[[0, 0, 0]]).transpose(1, 2, 0) - low) * (255 / (high - low))
     if mask is not None and mask.shape == pixels.shape[:2]:
         pixels = np.where(mask[..., None] > 0, (pixels + _TINTS[(mask - 1) % len(_TINTS)]) / 2, pixels)
-    ImageOps.contain(Image.fromarray(pixels.astype(np.uint8)), (_SIDE, _SIDE)).save(content := io.BytesIO(), "JPEG")
+    ImageOps.contain(Image.fromarray(pixels.astype(np.uint8)), (_SIDE, _SIDE)).save(
+        content := io.BytesIO(), "JPEG"
+    )
     return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"

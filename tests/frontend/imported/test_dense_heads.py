@@ -18,7 +18,7 @@ TEXT_MODELS = {
 }
 STEM = """a = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(x, w1) r = Relu(a)
     c = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(r, w2) deep = Relu(c)"""
-POOLED = "g = GlobalAveragePool(deep) f = Flatten(g) y = Gemm(f, fc)"
+POOLED = "g = GlobalAveragePool(deep) f = Flatten(g) y = MatMul(f, fc)"
 PATCHES = """p = Conv<strides = [8, 8]>(x, patch) q = Reshape(p, flat) t = Transpose<perm = [0, 2, 1]>(q)
     first = ReduceMean<axes = [1]>(t) all = Concat<axis = 1>(first, t) y = MatMul(all, mix)"""
 IMAGE_WEIGHTS = {

@@ -8,6 +8,7 @@ import torch
 from onward import ir, passes
 from onward.backends import PORTABLE, STANDARD
 from onward.backends.cuda import Cuda
+from onward.ir.ops.codes import TRAINED
 from onward.ir.ops.collectives import SUM
 from onward.passes.autodiff import registry
 from tests.graphs import run
@@ -77,4 +78,5 @@ def test_rule_agrees_with_pytorch(sample):
 
 def test_every_rule_has_a_sample():
     ruled = {*registry.INPUT_RULES, *registry.JOINT_RULES, *registry.COMPOSITES}
-    assert ruled - {sample.op for _, sample in SAMPLES} == {SUM}  # tests/training/test_ranks.py covers it
+    # tests/training/test_ranks.py and tests/frontend/imported/quantized cover these two.
+    assert ruled - {sample.op for _, sample in SAMPLES} == {SUM, TRAINED}

@@ -24,7 +24,8 @@ def test_metrics_reach_the_log_the_display_and_the_report(tmp_path, capsys):
 @pytest.mark.parametrize(("monitor", "best"), [("val_auc", np.argmax), ("perplexity", np.argmin)])
 def test_a_monitored_metric_is_computed_and_its_best_epoch_kept(monitor, best):
     trainer, (x, y), name = make_trainer(), rows(40, 1), monitor.removeprefix("val_")
-    val = x, np.where(np.arange(40) % 3, y, (y + 1) % 3)
+    val = x, np.where(np.arange(40) % 5, y, (y + 1) % 3)
+    trainer.optimizer.lr /= 5
     history = trainer.fit(rows(), 40, 8, val=val, monitor=monitor, keep_best=True, patience=3, verbose=False)
     values = [epoch[f"val_{name}"] for epoch in history]
     assert 0 < best(values) == len(values) - 4

@@ -127,5 +127,7 @@ def _with_target(
         names = request.class_names or tuple(label.name for label in info.table.labels)
         return target.argmax(axis=1), replace(info, classes=target.shape[1], class_names=names)
     info = replace(info, classes=None, class_names=None, target_size=target.shape[1])
-    is_multi_label = bool(info.table and info.table.label_set) or (request.may_be_multi_label and is_multi_hot(target))
+    is_multi_label = bool(info.table and info.table.label_set) or (
+        request.may_be_multi_label and is_multi_hot(target)
+    )
     return target, replace(info, multi_label=is_multi_label)

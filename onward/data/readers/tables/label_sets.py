@@ -33,7 +33,11 @@ class LabelSet:
 
     def labels(self, chunk: Chunk, sources: Sequence[str]) -> Iterator[list[str]]:
         for cells in zip(*(as_strings(chunk.columns[name]).to_pylist() for name in sources), strict=True):
-            parts = cells if self.separator == _LIST else (p for cell in cells for p in cell.split(self.separator))
+            parts = (
+                cells
+                if self.separator == _LIST
+                else (p for cell in cells for p in cell.split(self.separator))
+            )
             # A list that Python has printed into a CSV file keeps its brackets and quotes.
             yield [label for part in parts if (label := part.strip(" \t[]'\""))]
 
@@ -50,8 +54,8 @@ class LabelSet:
                     for label in labels:
                         if (found := spellings.find(label)) is None:
                             raise DataError(
-                                f"{chunk.place(row, self.column)} has the label {listed([label])}, which is not "
-                                f"among the model's ({listed(self.names)}). Correct it, or train a new head."
+                                f"{chunk.place(row, self.column)} has the label {listed([label])}, which "
+                                f"is not among the model's ({listed(self.names)}). Correct it."
                             )
                         flags[found][row] = 1
                 columns = dict(zip(self.names, map(pa.array, flags), strict=True))
@@ -66,7 +70,9 @@ def find_label_set(table: Table, request: Request) -> LabelSet | None:
         found = stored.label_set and LabelSet(*stored.label_set, [label.name for label in stored.labels])
         found = found and replace(found, column=(*request.label, found.column)[0])
         return found if found and found.sources(table) else None
-    may_guess = request.finds_label_sets and not (request.targets or request.class_names or request.categorical)
+    may_guess = request.finds_label_sets and not (
+        request.targets or request.class_names or request.categorical
+    )
     if len(request.label) > 1 or not (request.has_label_sets or may_guess):
         return None
     named = (LabelSet(name, _LIST) for name in request.label or (*USUAL_LABELS, "tags"))

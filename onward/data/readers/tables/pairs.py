@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from onward.data.samples import LazyRows, Samples
 from onward.data.schema import Column, Schema
 from onward.data.tokenizer import MASK, Tokenizer, TokenRows
 from onward.errors import DataError
+from onward.ir import Array
 
 # In the order in which they are taken, whatever that of the file.
 _USUAL = ("anchor", "query", "question", "positive", "answer", "negative")
@@ -28,10 +30,16 @@ def holds_pairs(path: Path, request: Request) -> bool:
     """Whether it has two or three columns of texts, and none of them labels, which would repeat."""
     with errors_about(path):
         table = open_table(path, request)
-        if request.label or any(map(table.find, USUAL_LABELS)) or not 2 <= len(names := _columns(table, request)) <= 3:
+        if (
+            request.label
+            or any(map(table.find, USUAL_LABELS))
+            or not 2 <= len(names := _columns(table, request)) <= 3
+        ):
             return False
         facts = survey(table, names, dict.fromkeys(names, _MOST_SURVEYED)).values()
-    return len(request.text) > 1 or all(2 * len(each.counts) > min(each.rows, _MOST_SURVEYED) for each in facts)
+    return len(request.text) > 1 or all(
+        2 * len(each.counts) > min(each.rows, _MOST_SURVEYED) for each in facts
+    )
 
 
 def load_pairs(path: Path, request: Request, tokenizer: Tokenizer) -> Dataset:
@@ -44,16 +52,22 @@ def load_pairs(path: Path, request: Request, tokenizer: Tokenizer) -> Dataset:
         if not 2 <= len(names) <= 3:
             raise DataError(f"Name two columns of texts, each with --text. It has {listed(table.names, 20)}.")
         for chunk in table.chunks():
-            for row, texts in enumerate(zip(*(as_strings(chunk.columns[n]).to_pylist() for n in names), strict=True)):
+            for row, texts in enumerate(
+                zip(*(as_strings(chunk.columns[n]).to_pylist() for n in names), strict=True)
+            ):
                 if empty := [name for name, text in zip(names, texts, strict=True) if not text.strip()]:
                     raise DataError(f"{chunk.place(row, empty[0])} is empty. Fill it in, or remove the row.")
                 rows.append([numbers.setdefault(text.strip(), len(numbers)) for text in texts])
     target, tokens = np.array(rows[: request.limit]), TokenRows(tokenizer).add(numbers).finish()
     used = np.flatnonzero(tokens[MASK][np.arange(len(numbers))].any(axis=0))[-1] + 1
     length = tokenizer.length if request.model.tokens else used + -used % _LENGTH_STEP
-    inputs = {name: LazyRows.of(target, lambda ids, own=own: own[ids][..., :length]) for name, own in tokens.items()}  # type: ignore[misc]
+    inputs = {name: LazyRows.of(target, partial(_look_up, own, length)) for name, own in tokens.items()}
     info = replace(describe_text(tokenizer), table=Schema(tuple(Column(name, "text") for name in names)))
     return Dataset(path.stem, Samples(inputs, target), None, info)
+
+
+def _look_up(tokens: LazyRows, length: int, ids: Array) -> Array:
+    return tokens[ids][..., :length]
 
 
 def _columns(table: Table, request: Request) -> Sequence[str]:

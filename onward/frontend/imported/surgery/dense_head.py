@@ -39,6 +39,8 @@ def classes_per_pixel(file: Analysis) -> int | None:
     shapes, found = _image_shapes(file), last_layer(file.graph, any_kernel=True)
     if found is None or sum(size > 1 for size in shapes[found.scores][1:]) < 2:
         return None
+    if "Conv" not in found.layer.op_type and len(shapes[found.scores]) < 4:  # a transformer's tokens
+        return None
     return shapes[found.layer.outputs[0]][1 if "Conv" in found.layer.op_type else -1]
 
 

@@ -16,7 +16,9 @@ def with_embedding(file: Analysis, *, from_first_token: bool) -> onnx_ir.Model:
     states = main_output(editor.graph)
     dtype = np.dtype(np.float32) if states.dtype is None else states.dtype.numpy()
     if from_first_token and len(shape) == 3:
-        vectors = editor.node("Gather", [states, editor.weight("head.first", np.array(0))], "head.pooled", axis=1)
+        vectors = editor.node(
+            "Gather", [states, editor.weight("head.first", np.array(0))], "head.pooled", axis=1
+        )
     else:
         vectors = pooled(editor, states, shape, 0, len(shape) - 1, dtype)
     unit = editor.node("LpNormalization", [vectors], EMBEDDING, axis=1)

@@ -118,10 +118,3 @@ def _crop(source: SourceNode, x: Value) -> Value:
 @importer("DynamicSlice")
 def _dynamic_slice(source: SourceNode) -> Sequence[Value]:
     return source.emit(source.inputs, {}, "Slice")
-
-
-@importer("Range")
-def _range(source: SourceNode, start: Value, limit: Value, delta: Value) -> Value | None:
-    """ONNX Runtime takes vectors of one element too."""
-    bounds = start, limit, delta
-    return source.emit([x.reshape(()) for x in bounds], {})[0] if any(x.ndim for x in bounds) else None

@@ -137,13 +137,12 @@ def test_an_output_without_a_gradient_is_an_obstacle():
     assert "outputs=" in obstacle
 
 
-def test_quantisation_on_the_way_of_a_gradient_is_pointed_out():
+def test_quantisation_on_the_way_of_a_gradient_is_no_obstacle():
     text = """g (float[N, 6] x) => (float[N, 6] y) {
         h = MatMul(x, w) [round] q = QuantizeLinear(SOURCE, step)
         d = DequantizeLinear(q, step) y = Add(h, d) }"""
     weights = {"w": normal(6, 6), "step": np.float32(0.1)}
-    (warning,) = onward.inspect(model_from(text.replace("SOURCE", "h"), weights)).warnings
-    assert "Quantisation stops the gradient ('round')" in warning
+    assert onward.inspect(model_from(text.replace("SOURCE", "h"), weights)).warnings == []
     assert onward.inspect(model_from(text.replace("SOURCE", "x"), weights)).warnings == []
 
 

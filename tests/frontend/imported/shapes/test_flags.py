@@ -85,7 +85,9 @@ def test_a_flag_may_be_bare_or_stand_in_each_row(given):
 
 
 def test_rows_that_want_different_branches_are_refused():
-    with pytest.raises(onward.errors.DataError, match="'use_cache_branch' picks one branch for a whole batch"):
+    with pytest.raises(
+        onward.errors.DataError, match="'use_cache_branch' picks one branch for a whole batch"
+    ):
         onward.load(merged())(IDS, PASTS[True], [True, False])
 
 

@@ -30,17 +30,11 @@ def test_opset_6_is_upgraded(tmp_path):
         ("y = Unsqueeze(h, axis)", {"axis": np.array(1)}),
         ("y = CumSum(h, axis)", {"axis": [1]}),
         ("y = Pad(h, pads, fill)", {"pads": [0, 1, 0, 1], "fill": np.float32([2])}),
-        (
-            "r = Range(a, z, one) y = Mul(h, r)",
-            {k: np.float32([v]) for k, v in (("a", 0), ("z", 3), ("one", 1))},
-        ),
         ("y = Trilu(h, k)", {"k": [1]}),
     ],
 )
 def test_forms_that_only_the_standard_refuses(nodes, stored):
-    proto = model_from(
-        f"g (float[] x) => (y) {{ h = MatMul(x, w) {nodes} }}", {"w": normal(4, 3)} | stored
-    )
+    proto = model_from(f"g (float[] x) => (y) {{ h = MatMul(x, w) {nodes} }}", {"w": normal(4, 3)} | stored)
     model, x = onward.load(proto), normal(2, 4)
     close(model(x), expected := run(proto, x)[0])
     assert "w" in moved(model, x, np.zeros_like(expected), "mse")

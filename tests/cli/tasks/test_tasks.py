@@ -146,7 +146,7 @@ def test_a_foreign_file_answers_as_the_named_task(onward):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("grade.csv --task sort", "no task 'sort'. Use one of classify, multilabel, regress."),
+        ("grade.csv --task sort", "no task 'sort'. Use one of classify, multilabel, pairs, regress,"),
         ("grade.csv --task regress --loss bce", "regress does not use the loss binary_cross_entropy"),
         ("grade.csv --task multilabel", "multilabel needs two or more labels"),
         ("weight.csv --task classify", "classify needs one class label for each row"),
@@ -191,8 +191,8 @@ def test_a_new_task_needs_only_its_class_and_a_place_in_the_table(onward, monkey
             data = self.read(source)
             return data.train, data.info, None
 
-        def metrics(self, score, info, loss):
-            return [Metric("twice", 2 * score.loss, "")]
+        def metrics(self, info, loss):
+            return [Metric(lambda output, target: 2 * abs(output - target).mean(), "twice")]
 
         def answers(self, predictor, samples):
             return Table(["sum"], ([round(row.item())] for row in peek_rows(predictor.run(samples))[1]))
@@ -203,5 +203,5 @@ def test_a_new_task_needs_only_its_class_and_a_place_in_the_table(onward, monkey
     np.savetxt("a.sums", X)
     assert "gap, Adam" in onward("train mlp a.sums --optimizer adam --lr 0.01 --bs 8 --out run").out
     result = json.loads(onward("eval run a.sums --json").out)
-    assert result["twice"] == 2 * result["loss"]
+    assert result["twice"] == pytest.approx(2 * result["loss"], rel=1e-5)
     assert [int(row["sum"]) for row in table(onward("predict run a.sums").out)] == X.sum(axis=1).tolist()

@@ -7,7 +7,7 @@ import pytest
 from tests.cli.results import table
 from tests.data.formats import tokenizer_json
 
-RELEASE = Path(__file__).parents[1] / "release/c6ece6c"
+RELEASE = Path(__file__).parents[2] / "release/c6ece6c"
 TRAIN = "reviews.csv --classes 2 --optimizer finetune --epochs 1 --out run"
 CONFIG = {"model_type": "bert", "id2label": {"0": "a", "1": "b", "2": "c"}, "hidden_size": 8}
 
@@ -66,7 +66,7 @@ def test_a_new_run_does_not_overwrite_the_user_s_configuration(refusal):
         ([], "no .onnx file"),
         (["model.safetensors"], "optimum-cli export onnx"),
         (["encoder_model.onnx", "decoder_model.onnx"], "several models"),
-        (["genai_config.json"], "genai_config.json is not JSON"),
+        (["genai_config.json"], "genai_config.json: It is empty"),
     ],
 )
 def test_a_folder_without_one_model_says_what_it_holds(refusal, files, said):
