@@ -1,4 +1,4 @@
-"""Quantised files beside their float twins, each trained with default flags and scored by stock onnxruntime."""
+"""Quantised files beside their float twins, trained with default flags and scored by stock onnxruntime."""
 
 import shutil
 from functools import partial

@@ -66,8 +66,8 @@ def export_standalone(source: ModelSource, data_name: str | None, out: Path | No
     model = source.build(card.info)
     assert isinstance(model, ImportedModel), "only a file has a card"
     task = find_task(card.task) if card.task else infer_task(card, output_width(model), names_classes=False)
-    task.decode(splice := Splice(model, card))
-    splice_inputs(splice, card.info)
+    splice_inputs(splice := Splice(model, card), card.info)
+    task.decode(splice)
     proto = splice.finish()
     write_model(onnx_ir.from_proto(proto), out)
     _announce(out, proto)

@@ -127,6 +127,8 @@ def _statistics(
         for position, rows in readings
         if rows.kind in formula.kinds and rows.scores.shape[1] >= formula.fewest_columns
     ]
+    # Under a loss of the user's own, any numbers from 0 to 1 could be labels, but integers surely are.
+    suited = [(position, rows) for position, rows in suited if rows.kind == "classes"] or suited
     if len({position for position, _ in suited}) > 1:
         raise OnwardError(
             f"The metric {metric} suits several of the targets. Give a function that picks one."
