@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import safetensors.torch
@@ -10,12 +11,19 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 from torch.nn import functional
 
+from benchmarks import pretrained
 from benchmarks.pretrained import MEAN, STD
 from benchmarks.twins import ResNet
 from examples.minilm_imdb import read_reviews
 from onward.data import DataInfo
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def write_resnet(folder):
+    """As it comes from the hub, with the configuration that says how to scale its pixels."""
+    pretrained.resnet(folder)
+    shutil.copyfile(hf_hub_download("timm/resnet18.a1_in1k", "config.json"), folder / "config.json")
 
 
 def resnet():

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks import pretrained
 from benchmarks.tasks import Result, _references
 from onward.data import load_dataset
 
@@ -51,7 +50,11 @@ def reference(data, lr):
 def compare(bench):
     data = bench.made("collages", partial(write, data_dir=bench.data_dir))
     ours = partial(
-        bench.score, bench.made("resnet", pretrained.resnet), data / "train.csv", data / "test.csv", "f1"
+        bench.score,
+        bench.made("resnet-hub", _references.write_resnet),
+        data / "train.csv",
+        data / "test.csv",
+        "f1",
     )
     theirs = bench.kept("multilabel-reference", partial(reference, data, 1e-3))
     yield Result("multilabel", "f1", bench.kept("multilabel", ours), theirs)

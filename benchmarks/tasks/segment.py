@@ -8,7 +8,6 @@ from PIL import Image
 from torch import nn
 from torch.nn import functional
 
-from benchmarks import pretrained
 from benchmarks.tasks import Result, _references
 from onward.data import load_dataset
 
@@ -89,7 +88,7 @@ def reference(data, lr):
 def compare(bench):
     data = bench.made("digits-on-photos", partial(write, data_dir=bench.data_dir))
     ours = partial(
-        bench.score, bench.made("resnet", pretrained.resnet), data / "train", data / "test", "miou"
+        bench.score, bench.made("resnet-hub", _references.write_resnet), data / "train", data / "test", "miou"
     )
     theirs = bench.kept("segment-reference", partial(reference, data, 1e-3))
     yield Result("segment", "miou", bench.kept("segment", ours), theirs)

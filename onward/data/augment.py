@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from onward.ir import Array
 
 _SMALLEST_AREA, _MOST_STRETCH, _JITTER = 0.7, 1.25, 0.2
+_CLEAR_SLANT = 0.5  # in standard deviations; MNIST has 1.1, and CIFAR-10 0.07
 _SIDED = re.compile("left|right|clockwise|east|west", re.IGNORECASE)
 
 
@@ -55,9 +56,11 @@ class PhotoAugmentation:
     flips: bool
 
     @classmethod
-    def suiting(cls, channels: int, class_names: Iterable[str] | None) -> "PhotoAugmentation":
-        """A mirror may change the meaning of a grey image, such as a digit or a scan, and of "turn left"."""
-        return cls(channels > 1 and not any(map(_SIDED.search, class_names or ())))
+    def suiting(cls, images: Array, class_names: Iterable[str] | None) -> "PhotoAugmentation":
+        """A mirror may change the meaning of a grey scan, of "turn left", and of writing, which leans."""
+        return cls(
+            images.shape[1] > 1 and not any(map(_SIDED.search, class_names or ())) and not _lean(images)
+        )
 
     def __str__(self) -> str:
         return "crop, flip and colour" if self.flips else "crop and colour"
@@ -88,6 +91,17 @@ class PhotoAugmentation:
             for plane, new in zip(image, out[..., ::-1] if self.flips and mirror < 0.5 else out, strict=True):
                 new[:] = Image.fromarray(plane).resize(size.tolist(), Image.Resampling[resampling], box)
         return moved
+
+
+def _lean(images: Array) -> bool:
+    """Whether the edges of these images slant to one side, as those of their mirror images would not."""
+    if min(images.shape[2:]) < 2:
+        return False
+    slants = []
+    for image in images:
+        down, across = np.gradient(image, axis=(1, 2))
+        slants.append((down * across).sum() / ((down**2 + across**2).sum() + 1e-9))
+    return bool(abs(np.mean(slants)) > np.std(slants) * max(_CLEAR_SLANT, 4 / np.sqrt(len(slants))))
 
 
 def _uniforms(bits: NDArray[np.uint64]) -> Array:

@@ -28,12 +28,14 @@ def batches(
     rank: int = 0,
     world_size: int = 1,
     start: int = 0,
+    accumulate: int = 1,
 ) -> Iterator[Batch]:
     """One rank's batches of one epoch, the short last one included.
 
     ``shuffle`` permutes and augments, for training. Put end to end, the ranks' batches are the batch of
     ``batch_size * world_size`` that one process sees, so a rank's last batch may have no rows. ``start``
-    skips that many samples of the epoch, counted over all ranks.
+    skips that many samples of the epoch, counted over all ranks. Texts may be grouped by length for an update,
+    which is ``accumulate`` batches.
     """
     rows, stride = len(samples), _global_batch_size(batch_size, world_size)
     if not 0 <= rank < world_size:
@@ -44,7 +46,11 @@ def batches(
         raise DataError(f"The epoch must be 0 or more, not {epoch}.")
     # A child stream keeps the order independent of the augmentation.
     generator = np.random.default_rng(epoch_entropy(seed, epoch).spawn(1)[0])
-    order = generator.permutation(rows) if shuffle else np.arange(rows)
+    order = (
+        samples.arranged(generator.permutation(rows), stride * accumulate, generator)
+        if shuffle
+        else np.arange(rows)
+    )
     shares = (order[first : first + stride] for first in range(start, rows, stride))
     mine = slice(rank * batch_size, (rank + 1) * batch_size)
     drawn = seed if shuffle else None

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -52,6 +52,16 @@ class LazyRows:
         return self.read(rows)
 
 
+class Batching(Protocol):
+    """How rows of different lengths share batches."""
+
+    def arrange(self, order: Array, lengths: Array, update: int, generator: np.random.Generator) -> Array:
+        """A shuffled epoch in a better order. `update` rows in turn make an update."""
+
+    def __call__(self, batch: Batch) -> Batch:
+        """The padded rows in a form with less padding."""
+
+
 class Samples:
     """Validated rows: one or more inputs, and perhaps a target, or a tuple or dict of targets.
 
@@ -82,6 +92,8 @@ class Samples:
         self._pixels = frozenset(pixels)
         self._augmentation = augmentation
         self._conversions: tuple[Conversion, ...] = ()
+        self._batching: Batching | None = None
+        self._lengths = np.zeros(0, np.int64)
         self.read_as: DataInfo | None = None  # Set by `load_dataset`, and cleared by `map_inputs`.
         self._target_augmentation: Augmentation | None = None
         self._target = None if target is None else _checked_target(target, "The target", text=raw)
@@ -131,7 +143,14 @@ class Samples:
             inputs[name] = _unit_range(array) if name in self._pixels else np.ascontiguousarray(array)
         for convert in self._conversions:
             inputs = convert(inputs)
-        return Batch(inputs, map_arrays(_for_batch, target))
+        batch = Batch(inputs, map_arrays(_for_batch, target))
+        return self._batching(batch) if self._batching else batch
+
+    def arranged(self, order: Array, update: int, generator: np.random.Generator) -> Array:
+        if self._batching is None:
+            return order
+        lengths = self._lengths if self._kept is None else self._lengths[self._kept]
+        return self._batching.arrange(order, lengths, update, generator)
 
     def head(self, n: int) -> "Samples":
         """The first ``n`` rows, or all of them if there are fewer."""
@@ -158,9 +177,18 @@ class Samples:
         """The same rows, with the inputs of each batch passed through ``convert`` last."""
         return self._copy(read_as=None, _conversions=(*self._conversions, convert))
 
+    def with_batching(self, batching: Batching, lengths: Array) -> "Samples":
+        stored = np.zeros(len(next(iter(self._inputs.values()))), np.int64)
+        stored[slice(None) if self._kept is None else self._kept] = lengths
+        return self._copy(_batching=batching, _lengths=stored)
+
+    def padded(self) -> "Samples":
+        """The same rows, without `with_batching`."""
+        return self._copy(_batching=None)
+
     def unconverted(self) -> "Samples":
         """The rows as they were read, before any `map_inputs`."""
-        return self._copy(_conversions=())
+        return self._copy(_conversions=(), _batching=None)
 
     def _copy(self, **changes: object) -> "Samples":
         """A shallow copy with some attributes changed. The rows are not validated again."""

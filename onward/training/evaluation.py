@@ -139,7 +139,7 @@ def score_batch(
 
 def inference_batch_size(samples: Samples, ranks: int = 1) -> int:
     """Large enough to be fast, and small enough that the activations take less room than a step's."""
-    row = samples.take([0]).inputs.values()
+    row = samples.padded().take([0]).inputs.values()
     elements = sum(array.size * (_ELEMENTS_PER_ID if array.dtype == np.int64 else 1) for array in row)
     share = -(-len(samples) // ranks)
     most = min(max(_INPUT_ELEMENTS // elements, _FEWEST_ROWS), _MOST_ROWS, share)

@@ -41,11 +41,14 @@ class RowFeed:
 
     held_bytes, is_rereadable = 0, True
 
-    def __init__(self, samples: Samples, batch_size: int, world: World, seed: int | None = None) -> None:
+    def __init__(
+        self, samples: Samples, batch_size: int, world: World, seed: int | None = None, accumulate: int = 1
+    ) -> None:
         """With a seed, the rows are shuffled and augmented."""
         self.samples = samples
         self.length: int | None = len(samples)
         self._batch_size, self._world, self._seed = batch_size, world, seed
+        self._accumulate = accumulate
 
     def epoch(self, epoch: int = 0, start: int = 0) -> Iterator[RankBatch]:
         rows, world = len(self.samples), self._world
@@ -58,6 +61,7 @@ class RowFeed:
             rank=world.global_rank,
             world_size=world.world_size,
             start=start,
+            accumulate=self._accumulate,
         )
         for number, batch in enumerate(taken, 1):
             end = min(rows, start + number * self._batch_size * world.world_size)
@@ -73,7 +77,7 @@ class RowFeed:
     def describe(self) -> str:
         """The number of rows, and a hash of a few of them that identifies the data."""
         rows = len(self.samples)
-        batch = self.samples.take(np.linspace(0, rows - 1, _FINGERPRINT_ROWS).astype(np.int64))
+        batch = self.samples.padded().take(np.linspace(0, rows - 1, _FINGERPRINT_ROWS).astype(np.int64))
         arrays = arrays_in([batch.inputs, batch.target])
         # Rounded, so that a last digit that depends on the machine does not count.
         with np.errstate(over="ignore"):

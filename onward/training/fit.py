@@ -99,7 +99,7 @@ def _feeds(stepper: Stepper, data: Any, val: Any, plan: Plan) -> tuple[Feed, Fee
     if not isinstance(data, Samples):
         return BatchFeed(data, stepper.world, hold=True), held_out
     seed = int(stepper.state.seed.numpy()) if plan.shuffle else None
-    return RowFeed(data, plan.batch_size, stepper.world, seed), held_out
+    return RowFeed(data, plan.batch_size, stepper.world, seed, stepper.accumulate), held_out
 
 
 def _checked_meter(

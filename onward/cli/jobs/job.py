@@ -24,6 +24,7 @@ from onward.runtime import current_world
 from onward.tasks.task import DataSource, Task
 from onward.training.checkpoint.run_folder import RunFolder
 from onward.training.metrics import Metric
+from onward.training.preparation.bucketing import bucketed
 from onward.training.preparation.card import Card
 from onward.training.preparation.folder import Files
 from onward.training.preparation.image_config import Convention
@@ -94,6 +95,8 @@ def set_up(options: TrainOptions, *, automatic: bool) -> Job:
 
     train = task.prepare(data.train, model, card, step.data)
     val = data.val and task.prepare(data.val, model, card, options.splits.val or step.data)
+    if notes["buckets"] and data.info.tokenizer:
+        train = bucketed(train, trainer.model)
     ready = replace(data, train=train, val=val)
     task.check_model(model, data, objective.loss)
     size = step.batch_size or recipes[0].batch_size
@@ -134,7 +137,7 @@ def _choices(
     """What the run chooses by itself. A resumed run keeps the choices that it began with."""
     notes = {"old_guesses": False, "may_shrink": automatic and form_of(step.data) != "built-in"}
     earlier = RunFolder(resumed).notes(current_world()) if resumed else {}
-    notes |= dict.fromkeys(("augments", "label_sets"), not earlier) | earlier
+    notes |= dict.fromkeys(("augments", "label_sets", "buckets"), not earlier) | earlier
     if not (automatic and source.path):
         notes["recipe"] = False
     elif "recipe" not in notes:

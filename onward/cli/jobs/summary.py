@@ -98,7 +98,9 @@ def of_recipe(optimizer: Optimizer) -> Iterator[Line]:
 
 
 def _row_shape(samples: Samples) -> str:
-    return " and ".join("x".join(map(str, a.shape[1:])) or "1" for a in samples.take([0]).inputs.values())
+    return " and ".join(
+        "x".join(map(str, a.shape[1:])) or "1" for a in samples.padded().take([0]).inputs.values()
+    )
 
 
 def _share_truncated(samples: Samples) -> float:

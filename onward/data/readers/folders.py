@@ -26,6 +26,7 @@ from onward.ir import Array
 
 # Up to this size, images are decoded once, into a temporary file. Beyond, they are decoded batch by batch.
 DECODED_BYTES = 1 << 33
+_JUDGED_IMAGES = 128
 _CHUNK_BYTES = 1 << 23
 _LARGEST_KEPT_SIDE, _USUAL_SIDE = 256, 224
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
@@ -66,7 +67,8 @@ def augmented(samples: Samples, info: DataInfo, request: Request) -> Samples:
     if not request.augments:
         return samples
     labels = [label.name for label in info.table.labels] if info.table else None
-    change = PhotoAugmentation.suiting(info.shape[0], info.class_names or labels)
+    drawn = samples.take(np.linspace(0, len(samples) - 1, min(len(samples), _JUDGED_IMAGES))).inputs
+    change = PhotoAugmentation.suiting(next(iter(drawn.values())), info.class_names or labels)
     return samples.with_augmentation(change, change.masks if info.masks else None)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from onward.data.dataset import Dataset, describe_text
 from onward.data.labels import Classes
+from onward.data.lengths import rounded_up
 from onward.data.readers.arrays import IGNORED_LABEL
 from onward.data.readers.files import errors_about, listed
 from onward.data.readers.tables.json_lines import json_objects
@@ -22,7 +23,6 @@ from onward.data.tokenizer import IDS, MASK, Tokenizer
 from onward.errors import DataError
 
 _WORDS, _TAGS = ("words", "tokens"), ("tags", "ner_tags", "pos_tags", "upos", "labels", "ner")
-_LENGTH_STEP = 8
 
 
 class Sentence(NamedTuple):
@@ -100,7 +100,7 @@ def aligned(
     }
     rows = [row for sentence in sentences for row in _split([pieces[word] for word in sentence], room)]
     longest = len(before) + len(after) + max(sum(map(len, row)) for row in rows)
-    length = tokenizer.length if is_fixed else min(longest + -longest % _LENGTH_STEP, tokenizer.length)
+    length = tokenizer.length if is_fixed else min(rounded_up(longest), tokenizer.length)
     padded = tokenizer.inputs([""])
     inputs = {name: np.zeros((len(rows), length), np.int64) for name in padded}
     inputs[IDS][:], firsts = padded[IDS][0, padded[MASK][0].argmin()], np.zeros((len(rows), length), bool)

@@ -43,7 +43,7 @@ class Probe(NamedTuple):
 
 def draw_batches(samples: Samples, rows: int) -> Iterator[Pair]:
     """Draws the same random rows whatever the seed."""
-    drawn = samples.subset(np.random.default_rng(0).permutation(len(samples))[:rows])
+    drawn = samples.padded().subset(np.random.default_rng(0).permutation(len(samples))[:rows])
     return ((batch.inputs, batch.target) for batch in batches(drawn, inference_batch_size(samples)))
 
 

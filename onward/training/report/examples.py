@@ -52,7 +52,7 @@ def worst_examples(stepper: Stepper, samples: Samples, info: DataInfo | None) ->
         return []
     with suppress(OnwardError):
         worst = heapq.nlargest(
-            _SHOWN, _mistakes(stepper, samples, bool(info.masks)), key=lambda each: each.loss
+            _SHOWN, _mistakes(stepper, samples.padded(), bool(info.masks)), key=lambda each: each.loss
         )
         return [_example(mistake, samples.unconverted(), info) for mistake in worst]
     return []

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from onward.data import batches, load_dataset
+from onward.data.augment import PhotoAugmentation
 from tests.cli.results import metrics, table
 from tests.cli.tasks.material import write_backbone, write_lines, write_photos
 
@@ -78,6 +79,13 @@ def test_a_resumed_run_augments_only_if_it_began_so(onward):
             assert ("crop, flip and colour" in onward(f"train cnn photos {more} --out {is_on}").out) == is_on
     Path("photos/red").rename("photos/turn left")
     assert "crop and colour" in onward("train cnn photos --epochs 1").out
+
+
+@pytest.mark.parametrize("leans", [False, True])
+def test_images_that_lean_to_one_side_are_not_mirrored(leans):
+    images = np.random.default_rng(0).random((40, 3, 12, 12)) + 4 * np.eye(12)
+    images[::2] = images[::2] if leans else images[::2, ..., ::-1]
+    assert PhotoAugmentation.suiting(images, None).flips != leans
 
 
 def test_the_report_shows_the_worst_mistakes_as_text(onward):

@@ -9,12 +9,15 @@ import pytest
 import torch
 
 import onward as library
+from onward.data import Samples, batches
 from onward.data.readers.tagged import aligned
 from onward.data.tokenizer import Tokenizer
 from onward.frontend.losses.contrastive import InBatchNegativesLoss
 from onward.tasks.tag import count_spans
+from onward.training.preparation.bucketing import bucketed
 from tests.cli.results import metrics, table
 from tests.cli.tasks.material import write_encoder, write_lines
+from tests.frontend.imported.files_and_runs import model_from, normal
 
 pytest.importorskip("tokenizers")
 TAGS = {"Anna": "B-PER", "Rome": "B-LOC", "New": "B-LOC", "York": "I-LOC"}
@@ -116,3 +119,23 @@ def test_a_repeated_answer_is_no_negative():
     trainer = library.Trainer(library.nn.Identity(), InBatchNegativesLoss(), library.optim.SGD())
     expected = torch.nn.functional.cross_entropy(logits, torch.arange(3)).item()
     assert trainer.evaluate((vectors, ids)).loss == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("masks_padding", [True, False])
+def test_padding_is_cut_off_only_where_that_changes_nothing(masks_padding):
+    model = library.load("encoder/model.onnx").new_head(2)
+    if not masks_padding:
+        text = """g (int64[N, T] input_ids, int64[N, T] attention_mask) => (float[N, 2] y) {
+            e = Gather(table, input_ids)  y = ReduceMean<axes = [1], keepdims = 0>(e)
+        }"""
+        model = library.load(model_from(text, {"table": normal(40, 2)}, opset=17))
+    lengths = np.random.default_rng(0).integers(1, 65, 203)
+    mask = (np.arange(64) < lengths[:, None]).astype(np.int64)
+    rows = Samples({"input_ids": mask * (4 + lengths[:, None] % 30), "attention_mask": mask}, lengths % 2)
+    epoch = list(batches(bucketed(rows, model), 4, shuffle=True))
+    assert {batch.inputs["input_ids"].shape[1] for batch in epoch} == (
+        {16, 32, 48, 64} if masks_padding else {64}
+    )
+    assert sorted(n for batch in epoch for n in batch.inputs["attention_mask"].sum(1)) == sorted(lengths)
+    trainer = library.Trainer(model, "cross_entropy", library.optim.SGD())
+    assert trainer.evaluate(epoch).loss == pytest.approx(trainer.evaluate(rows).loss, rel=1e-5)

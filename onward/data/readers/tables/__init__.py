@@ -72,6 +72,11 @@ def open_table(path: Path, request: Request) -> Table:
 def _hints(request: Request) -> set[str]:
     stored = request.like.table if request.like else None
     known = [column.name for column in (*stored.columns, *stored.labels)] if stored else []
+    known = (
+        [column.name for column in stored.columns] + [stored.label_set[0]]
+        if stored and stored.label_set
+        else known
+    )
     given = [*(request.label or USUAL_LABELS), *request.text, *request.drop, *request.categorical]
     keys = map(name_key, [*known, *given, *request.model.inputs])
     # Single characters and numbers also occur as data, so they do not help to find the header.

@@ -92,7 +92,7 @@ def find_label_set(table: Table, request: Request) -> LabelSet | None:
     groups = distinct_names(Counter(label for row in rows for label in row), by_value=False)
     # A list of numbers of one length is a vector, and names that always come together are one class.
     is_vector = found.separator == _LIST and len(set(map(len, rows))) == 1 and not any(map(_is_word, groups))
-    is_likely = len(groups) < len(set(rows)) and request.classes in (None, len(groups))
+    is_likely = len(groups) < len(set(rows)) and request.classes != len(set(rows))
     if is_vector or len(groups) < 2 or not (request.has_label_sets or is_likely):
         return None
     return replace(found, names=sorted(group[0] for group in groups.values()))

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from onward.data.dataset import Dataset, describe_text
+from onward.data.lengths import rounded_up, used_lengths
 from onward.data.readers.files import errors_about, listed
 from onward.data.readers.tables import open_table
 from onward.data.readers.tables.cells import as_strings
@@ -23,7 +24,7 @@ from onward.ir import Array
 
 # In the order in which they are taken, whatever that of the file.
 _USUAL = ("anchor", "query", "question", "positive", "answer", "negative")
-_LENGTH_STEP, _MOST_SURVEYED = 8, 1000
+_MOST_SURVEYED = 1000
 
 
 def holds_pairs(path: Path, request: Request) -> bool:
@@ -59,8 +60,8 @@ def load_pairs(path: Path, request: Request, tokenizer: Tokenizer) -> Dataset:
                     raise DataError(f"{chunk.place(row, empty[0])} is empty. Fill it in, or remove the row.")
                 rows.append([numbers.setdefault(text.strip(), len(numbers)) for text in texts])
     target, tokens = np.array(rows[: request.limit]), TokenRows(tokenizer).add(numbers).finish()
-    used = np.flatnonzero(tokens[MASK][np.arange(len(numbers))].any(axis=0))[-1] + 1
-    length = tokenizer.length if request.model.tokens else used + -used % _LENGTH_STEP
+    used = used_lengths(tokens[MASK][np.arange(len(numbers))]).max()
+    length = tokenizer.length if request.model.tokens else rounded_up(used)
     inputs = {name: LazyRows.of(target, partial(_look_up, own, length)) for name, own in tokens.items()}
     info = replace(describe_text(tokenizer), table=Schema(tuple(Column(name, "text") for name in names)))
     return Dataset(path.stem, Samples(inputs, target), None, info)
