@@ -1,10 +1,15 @@
 /* c = alpha * a @ b + beta * addend, for batches of matrices whose elements are found through tables.
 
    The inputs are the arguments, a, b and the addend. planning.py plans the work. Every sum is
-   taken in an order that the plan fixes, whichever thread takes it. */
+   taken in an order that the plan fixes, whichever thread takes it.
+
+   If BITS is defined, b is quantised: its input holds the codes, and its scales come last. */
 #include "matmul/balancing.h"
 #include "matmul/tile.h"
 #include "matmul/packing.h"
+#ifdef BITS
+#include "matmul/unpacking.h"
+#endif
 
 typedef struct {
     int32_t batches, height, width, depth;
@@ -120,10 +125,16 @@ static void multiply_block(const Matmul *p, const Call *call, const Block *b, co
     const Range columns = b->columns, rows = b->rows;
     const int panels = round_up(columns.end - columns.start, PANEL) / PANEL;
     Strip s = first_strip(p, call, b);
-    pack(packed, PANEL, PANEL * s.depth, part_of_b(p, call, b));
     Prefetch next_b = {0};
+#ifdef BITS
+    const int by_rows = p->width > 1 && TABLE(p, b.columns)[1] == 1;
+    const Quantized quantized = quantized_input(call, 2, p->beta ? 4 : 3);
+    pack_quantized(packed, quantized, TABLE(p, b.batch)[b->batch], part_of_b(p, call, b), by_rows);
+#else
+    pack(packed, PANEL, PANEL * s.depth, part_of_b(p, call, b));
     if (next && packed_b(p) <= SMALL_BLOCK)
         next_b = plan_prefetch(part_of_b(p, call, next), panels * ((rows.end - rows.start) / ROWS));
+#endif
     for (int row = rows.start; row < rows.end; row += BLOCK_HEIGHT) {
         const Scattered a = part_of_a(p, call, b, row);
         const int is_last = row + BLOCK_HEIGHT >= rows.end, count = panels * (a.height / ROWS);

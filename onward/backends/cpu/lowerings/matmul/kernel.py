@@ -14,6 +14,7 @@ import numpy as np
 
 from onward.backends.cpu.lowerings.calls import arguments, round_up, source_of
 from onward.backends.cpu.lowerings.matmul.planning import BLOCK_HEIGHT, Order, Plan, Problem, best_plan
+from onward.backends.cpu.lowerings.matmul.quantized import Quantized, quantized_form
 from onward.backends.cpu.machine import Machine
 from onward.ir import Array, Shape, TensorType, Value
 from onward.ir.ops.kernel import Kernel, call_kernel
@@ -68,6 +69,14 @@ class _Matmul:
     def mT(self) -> _Matmul:
         return _Matmul(self.b.mT, self.a.mT, self.c.mT, self.addend.mT if self.addend else None)
 
+    def quantized_b(self, lanes: int) -> Quantized | None:
+        """The packed blocks of `b`, if each of the vectors that the kernel reads lies within one."""
+        found, (batch, rows, columns) = quantized_form(self.b.data), self.b.layout
+        if found is None:
+            return None
+        along, across = (columns, rows) if _counts_up(columns[:2]) else (rows, columns)
+        return found if _counts_up(along) and not (np.append(across, batch) % lanes).any() else None
+
     def problem(self, lanes: int) -> Problem:
         a, c = self.a.layout, self.c
         written = [c, self.addend.layout] if self.addend else [c]
@@ -96,15 +105,19 @@ def call_matmul(
     """Computes `alpha * a @ b + beta * addend` into a tensor of `shape`, with the layout `c`."""
     given = _Matmul(a, b, c, addend if beta else None)
     # The transposed matmul, whose vectors run along the result's other axis, may be cheaper.
-    problems = [(matmul, matmul.problem(machine.lanes)) for matmul in (given, given.mT)]
+    forms = [matmul for matmul in (given, given.mT) if matmul.quantized_b(machine.lanes)] or [given, given.mT]
+    problems = [(matmul, matmul.problem(machine.lanes)) for matmul in forms]
     matmul, problem = min(problems, key=lambda pair: best_plan(pair[1], machine).cost)
     plan = best_plan(problem, machine)
     scales = float(alpha), float(beta if matmul.addend else 0)
     operands = [matrices.data for matrices in (matmul.a, matmul.b, matmul.addend) if matrices]
+    if quantized := matmul.quantized_b(machine.lanes):
+        operands[1] = quantized.codes
+        operands += quantized.scales_and_zero_points
     in_place = matmul.addend and all(map(np.array_equal, matmul.addend.layout, matmul.c))
     kernel = Kernel(
-        "matmul",
-        source_of("matmul/matmul.h", machine),
+        "quantized_matmul" if quantized else "matmul",
+        source_of("matmul/matmul.h", machine, quantized.macros if quantized else ""),
         in_place=frozenset({(3, 0)} if in_place else ()),
         scratch=plan.scratch(problem, machine),
     )
@@ -128,6 +141,10 @@ def _arguments(
         np.arange(BLOCK_HEIGHT if problem.a else 0) * plan.packed_row,
         np.arange(plan.block_depth if problem.a else 0),
     )
+
+
+def _counts_up(table: Array) -> bool:
+    return len(table) > 1 and np.array_equal(table, np.arange(len(table)))
 
 
 def _is_contiguous(table: Array, lanes: int) -> bool:
