@@ -53,7 +53,7 @@ class AttentionLimits:
     max_keys: int
     max_head_size: int
     max_elements: int  # of the mask, the result and each operand
-    plain_only: bool  # whether it lacks dropout, shared keys and masks that fill with a finite number
+    has_dropout: bool
 
 
 @dataclass(frozen=True)
@@ -78,17 +78,17 @@ def fuse_attention(graph: Graph, limits: AttentionLimits) -> Graph:
     def fuse(node: Node, inputs: list[Value | None]) -> Value | None:
         new.update(zip(node.operands, [x for x in inputs if x is not None], strict=True))
         found = finder.find(node)
-        return None if found is None else _fused(found, node, new, limits)
+        return None if found is None else _fused(found, node, new)
 
     return graph.rewrite(fuse)
 
 
-def _fused(found: _Attention, last: Node, new: dict[Value, Value], limits: AttentionLimits) -> Value:
+def _fused(found: _Attention, last: Node, new: dict[Value, Value]) -> Value:
     (q, q_scale), (k, k_scale) = (_unscaled(new[x]) for x in found.matmul.operands)
     operands = (q, found.matmul), (k.mT, found.matmul), (new[last.operands[1]], last)
     q, k, v = (x.expand((*node.outputs[0].shape[:-2], *x.shape[-2:])) for x, node in operands)
     q = q.reshape((*found.shape[:-1], q.shape[-1]))
-    if not limits.plain_only and _count_heads(_unrepeated(k)) == _count_heads(_unrepeated(v)):
+    if _count_heads(_unrepeated(k)) == _count_heads(_unrepeated(v)):
         k, v = _unrepeated(k), _unrepeated(v)
     batch = q.shape[:-2] if _count_heads(k) == _count_heads(q) else tuple(n for n in k.shape[:-2] if n > 1)
     k, v = (x.reshape((*batch, *x.shape[-2:])) for x in (k, v))
@@ -172,7 +172,7 @@ class _Finder:
         return None
 
     def _dropout(self, y: Value) -> Match | None:
-        found = None if self._limits.plain_only else _DROPOUT.match(y, self._graph)
+        found = _DROPOUT.match(y, self._graph) if self._limits.has_dropout else None
         if found and found["scales"].shape == found["weights"].shape == y.shape:
             return found if found["fine"].size % y.shape[-1] == 0 else None
         return None
@@ -182,10 +182,8 @@ class _Finder:
 
     def _before_reshape(self, x: Value) -> Value:
         """Looks through a Reshape that only regroups the batch axes, or with shared keys also the queries."""
-        node, kept = self._single_use(x, "Reshape"), 2 if self._limits.plain_only else 1
-        is_regrouped = (
-            node and node.operands[0].ndim > 1 and node.operands[0].shape[-kept:] == x.shape[-kept:]
-        )
+        node = self._single_use(x, "Reshape")
+        is_regrouped = node and node.operands[0].ndim > 1 and node.operands[0].shape[-1:] == x.shape[-1:]
         return node.operands[0] if node and is_regrouped else x
 
     def _possible_scores(self, masking: Node) -> list[tuple[int, Value]]:
@@ -201,7 +199,7 @@ class _Finder:
 
     def _is_filling(self, x: Value) -> bool:
         """A Where stops the gradient, which an additive mask does only where it leaves no weight."""
-        return (scalar_of(x) or 0) <= (-math.inf if self._limits.plain_only else -MASKED_OUT)
+        return (scalar_of(x) or 0) <= -MASKED_OUT
 
     def _scaled_matmul(self, scores: Value) -> tuple[Node | None, float]:
         scores = self._before_reshape(scores)

@@ -26,7 +26,7 @@ ATTENTION_LIMITS = AttentionLimits(
     max_keys=1 << 20,
     max_head_size=256,
     max_elements=MAX_ELEMENTS - 1,
-    plain_only=True,
+    has_dropout=False,
 )
 # The block sizes of attention.h.
 _FORWARD_QUERIES, _BACKWARD_QUERIES, _KEYS = 48, 96, 192
@@ -50,15 +50,24 @@ def _backward(
 ) -> Sequence[Value]:
     q, k, v, mask = *operands[:3], operands[3] if operands[3:] else None
     parts = _parts(machine, q, k.shape[-2] // _KEYS)
-    shapes = (parts, *_stored_shape(q.shape)), _stored_shape(k.shape), _stored_shape(v.shape)
-    types, written = (
-        [TensorType(FLOAT32, shape) for shape in shapes],
-        [_result_layout(x.shape) for x in (q, k, v)],
-    )
+    # Each head writes gradients of its own for the keys and values that it shares.
+    shapes = [(*q.shape[:-2], *x.shape[-2:]) for x in (q, k, v)]
+    stored = (parts, *_stored_shape(q.shape)), *map(_stored_shape, shapes[1:])
+    types, written = [TensorType(FLOAT32, shape) for shape in stored], [*map(_result_layout, shapes)]
     # `g * result` has the same row sums as the weights times their gradients, in fewer terms.
     dense = [saved, (g * result).sum(-1)]
     dq, dk, dv = _call(machine, node, parts, [q, k, v, g], mask, dense, written, types)
-    return [_heads_first(x) for x in (dq.sum(0) if parts > 1 else dq.squeeze(0), dk, dv)]
+    dq = _heads_first(dq.sum(0) if parts > 1 else dq.squeeze(0))
+    return [dq, _summed_over_group(dk, k.shape), _summed_over_group(dv, v.shape)]
+
+
+def _summed_over_group(stored: Value, shape: Shape) -> Value:
+    """The gradient of keys or values of `shape`, from those of the consecutive heads that share them."""
+    group = stored.size // math.prod(shape)
+    if group > 1 and stored.ndim > 3 and stored.shape[-2] % group == 0:  # needs no transpose
+        return _heads_first(stored.reshape((*stored.shape[:-2], -1, group, shape[-1])).sum(-2)).reshape(shape)
+    by_head = _heads_first(stored)
+    return (by_head.reshape((-1, group, *shape[-2:])).sum(1) if group > 1 else by_head).reshape(shape)
 
 
 def _call(
@@ -80,7 +89,7 @@ def _call(
     stride = round_up(held_keys, 16) | 16  # an odd number of cache lines avoids conflict misses
     packed = round_up(max(size, value_size), panel) * held_keys
     floats = round_up((2 + 3 * backward) * packed + (1 + backward) * held_queries * stride, 32)
-    operands = [_matrices(x) for x in viewed]
+    operands = [_matrices(x, math.prod(batch)) for x in viewed]
     operands += [operands[0]] * (not backward)
     masking, mask_layout = _masking(mask, (*batch, queries, keys))
     layouts = *(x.layout for x in operands), mask_layout, *written, *[_UNUSED] * (3 - len(written))
@@ -112,9 +121,11 @@ def _masking(mask: Value | None, shape: Shape) -> tuple[list[Value], Layout]:
     return [mask, *(x.astype(INT32) for x in reach)], dense_layout(mask.shape, shape)
 
 
-def _matrices(x: Value) -> Matrices:
+def _matrices(x: Value, heads: int) -> Matrices:
+    """One matrix for each head. If `x` has fewer, consecutive heads share."""
     matrices, factor = matrices_of(x, x.shape)
-    return matrices if factor == 1 else Matrices(x, dense_layout(x.shape, x.shape))
+    data, layout = matrices if factor == 1 else Matrices(x, dense_layout(x.shape, x.shape))
+    return Matrices(data, layout._replace(batch=layout.batch.repeat(heads // len(layout.batch))))
 
 
 def _order(rank: int) -> list[int]:

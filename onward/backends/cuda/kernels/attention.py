@@ -27,7 +27,7 @@ ATTENTION_LIMITS = AttentionLimits(
     max_keys=1 << 24,  # the tables count in float32
     max_head_size=256,
     max_elements=(1 << 30) - 1,  # offsets are int32, and there are two statistics for each query
-    plain_only=False,
+    has_dropout=True,
 )
 # Up to this length, reading the tables would cost about as much as skipping saves.
 _NEVER_SKIPS = 128

@@ -105,6 +105,7 @@ WRITTEN = {
     "filled where it is true": lambda q, k, v: (
         softmax(op.Where(~band_mask(40, KEYS), -math.inf, q @ k.mT)) @ v
     ),
+    "a finite filling": lambda q, k, v: softmax(op.Where(band_mask(40, KEYS, -3), q @ k.mT, -1e9)) @ v,
     "heads in the batch": lambda q, k, v: (
         softmax(
             (q.reshape((6, 40, 8)) @ k.reshape((6, KEYS, 8)).mT).reshape((2, 3, 40, KEYS)) + BIAS
@@ -123,6 +124,19 @@ BIAS = np.random.default_rng(0).standard_normal((3, 1, KEYS), np.float32)
 @pytest.mark.parametrize("way", WRITTEN)
 def test_ways_to_write_it(way):
     assert_fuses(WRITTEN[way], operands(np.random.default_rng(0)))
+
+
+@pytest.mark.parametrize(("batch", "heads", "shared"), [(1, 9, 3), (2, 4, 2), (2, 3, 1), (1, 2, 1)])
+def test_grouped_keys_on_packed_causal_rows(batch, heads, shared):
+    rng = np.random.default_rng(heads)
+    arrays = normal(rng, q=(batch, heads, KEYS, 8), k=(batch, shared, KEYS, 8), v=(batch, shared, KEYS, 5))
+    rows = np.sort(rng.integers(0, 4, (batch, 1, KEYS, 1)), axis=2)
+    arrays["same_row"] = rows == rows.swapaxes(2, 3)
+    assert_fuses(
+        lambda q, k, v, same_row: attend(q, k, v, [same_row, band_mask(KEYS, KEYS)]).output,
+        arrays,
+        MACHINES[heads % len(MACHINES)],
+    )
 
 
 @pytest.mark.parametrize("filling", [-math.inf, np.finfo(np.float32).min])
@@ -145,7 +159,7 @@ def test_without_zeroing_such_a_query_gives_nan():
 
 LEFT_ALONE = {
     "a bias that trains": lambda q, k, v: softmax(q @ k.mT + v.sum(-1, keepdims=True).mT) @ v,
-    "a finite filling": lambda q, k, v: softmax(op.Where(band_mask(40, KEYS), q @ k.mT, -1e9)) @ v,
+    "a small filling": lambda q, k, v: softmax(op.Where(band_mask(40, KEYS), q @ k.mT, -1e4)) @ v,
     "weights that are read again": lambda q, k, v: [(weights := softmax(q @ k.mT)) @ v, weights.sum()],
     "scores that are read again": lambda q, k, v: [softmax(scores := q @ k.mT) @ v, scores.sum()],
     "another axis": lambda q, k, v: op.Softmax(q @ k.mT, axis=-2) @ v,
