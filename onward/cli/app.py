@@ -93,6 +93,9 @@ def export(
     standalone: Annotated[
         bool, flag(None, "Put the preparation of the data and the decoding into the file.", "--standalone")
     ] = False,
+    adapter: Annotated[
+        bool, flag(None, "Write a run's adapters alone: .onnx_adapter or .safetensors.", "--adapter")
+    ] = False,
     seed: o.Seed = 0,
     data: Annotated[
         str | None, flag("Data", "Sizes a model that is not a file yet.", "--data", metavar="DATA")
@@ -103,7 +106,11 @@ def export(
     """Write a model or a run as an .onnx file, or its weights as safetensors."""
     from onward.cli.jobs import files, sources
 
-    export = files.export_standalone if standalone else files.export_model
+    if standalone and adapter:
+        raise OnwardError("--standalone and --adapter write different files. Give one of them.")
+    export = (
+        files.export_standalone if standalone else files.export_adapter if adapter else files.export_model
+    )
     export(sources.ModelSource(model, tuning, reading, seed), data, out)
 
 

@@ -38,7 +38,8 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)]
 TrainedModel = Annotated[str, typer.Argument(metavar="MODEL", help="An .onnx file, or a run's folder.")]
 Data = Annotated[str, typer.Argument(metavar="DATA", help=_DATA)]
 TaskName = Annotated[
-    str | None, _general("classify, regress, multilabel, segment, tag or pairs (guessed).", metavar="NAME")
+    str | None,
+    _general("classify, regress, multilabel, segment, tag, pairs or lm (guessed).", metavar="NAME"),
 ]
 BatchSize = Annotated[int | None, _general("Rows in a batch, on each rank.", "--batch-size", "--bs", **COUNT)]
 MetricNames = Annotated[Names, _general(_METRICS, "--metric", metavar="NAME")]
@@ -262,4 +263,5 @@ class PredictOptions(InferenceOptions):
     out: Annotated[
         Path | None, out_flag("A .csv or .jsonl file, .npy for the raw output, or a folder for masks.")
     ] = None
+    max_new_tokens: Annotated[int, _general("The longest answer of a language model (256).", **COUNT)] = 256
     raw: Annotated[bool, _general("Give the model's output as it is, not labels.", "--raw")] = False

@@ -44,6 +44,7 @@ class DataInfo:
     multi_label: bool = False
     split: Split | None = field(default=None, repr=False)
     masks: MaskCoding | None = field(default=None, repr=False)
+    is_chat: bool = False  # whether a language model's rows went through its chat template
 
     def to_json(self) -> str:
         fields = {"version": _FORMAT_VERSION, **asdict(self)}
@@ -78,6 +79,7 @@ class DataInfo:
                 bool(fields.get("multi_label")),
                 Split.from_fields(fields["split"]) if fields.get("split") else None,
                 MaskCoding.from_fields(fields["masks"]) if fields.get("masks") else None,
+                bool(fields.get("is_chat")),
             )
             fits_kind = info.kind != "image" or (len(info.shape) == 3 and min(info.shape) > 0)
             if not (fits_kind and 0 < math.prod(info.shape) <= MAX_ROW_BYTES):

@@ -34,8 +34,8 @@ def batches(
 
     ``shuffle`` permutes and augments, for training. Put end to end, the ranks' batches are the batch of
     ``batch_size * world_size`` that one process sees, so a rank's last batch may have no rows. ``start``
-    skips that many samples of the epoch, counted over all ranks. Texts may be grouped by length for an update,
-    which is ``accumulate`` batches.
+    skips that many samples of the epoch, counted over all ranks. Texts may be grouped by length for an
+    update, which is ``accumulate`` batches.
     """
     rows, stride = len(samples), _global_batch_size(batch_size, world_size)
     if not 0 <= rank < world_size:

@@ -21,6 +21,7 @@ class Needs:
     trained: bool = False  # A trained model gets unscaled numbers, unless it has stored a scaling.
     any_order: bool = False  # The order of the columns means nothing to it.
     text: bool | None = None  # whether it takes text, if that is known
+    has_cache: bool = False  # whether it takes the keys and values of earlier tokens
     images: bool = False  # whether it is known to take images
     inputs: Mapping[str, str] = field(default_factory=dict)  # the type of each input that could be a column
     spellings: tuple[str, ...] = ()  # the strings that it compares its inputs with

@@ -2,6 +2,7 @@
 
 from onward.errors import OnwardError
 from onward.tasks.classify import Classify
+from onward.tasks.language_model import LanguageModel
 from onward.tasks.multilabel import MultiLabel
 from onward.tasks.pairs import Pairs
 from onward.tasks.regress import Regress
@@ -12,7 +13,8 @@ from onward.training.preparation.card import Card
 
 # A guess takes the first task that suits, so the special ones come before the general ones.
 TASKS: dict[str, Task] = {
-    task.name: task for task in (Segment(), Tag(), Pairs(), MultiLabel(), Classify(), Regress())
+    task.name: task
+    for task in (LanguageModel(), Segment(), Tag(), Pairs(), MultiLabel(), Classify(), Regress())
 }
 
 

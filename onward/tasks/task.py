@@ -47,6 +47,7 @@ class DataSource:
     name: str
     request: Request
     folder: ModelFolder = field(default_factory=ModelFolder)  # the model's
+    options: Mapping[str, Any] = field(default_factory=dict)  # what the model has stored for its task
 
     @property
     def path(self) -> Path:
@@ -91,6 +92,7 @@ class Prediction:
     choice: BackendChoice
     out: Path | None
     batch_size: int | None
+    max_new_tokens: int
     deliver: Callable[[Table, int], None]  # shows or writes so many answers
 
     def predictor(self, task: "Task", rows: Samples) -> tuple[Predictor, Samples]:
@@ -113,6 +115,8 @@ class Task(ABC):
     suffixes: ClassVar[tuple[str, ...]] = tuple(WRITERS)
     # Whether no built-in model suits it.
     needs_a_file: ClassVar[bool] = False
+    # Whether scoring a few hundred rows, to check the data and to judge the run, would rival training.
+    is_slow_to_score: ClassVar[bool] = False
 
     @abstractmethod
     def suits(self, clues: Clues) -> bool:
@@ -155,6 +159,9 @@ class Task(ABC):
         )
         if classes or is_encoder:
             model.new_head(classes or count)
+
+    def spare_from_lora(self, model: ImportedModel) -> None:  # noqa: B027
+        """Freezes the weights that get no adapters unless --lora-on names them."""
 
     def options(self, folder: ModelFolder) -> dict[str, Any]:
         """JSON for the card's `task_options`. It is asked unless the model has stored them."""

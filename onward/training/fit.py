@@ -110,7 +110,7 @@ def _checked_meter(
         warn(f"There are no held-out rows for {', '.join(asked)}. Give --val or --val-split (`val=`).")
     meter = meter_for(stepper, val, plan.metrics, info) if val else None
     splits = [feed.samples for feed in (val, train) if isinstance(feed, RowFeed)]
-    for samples in splits:
+    for samples in splits if plan.scores_a_sample else ():
         # Use the batch size of the evaluation, which then reuses this compilation.
         score = check_fit(stepper, samples, inference_batch_size(splits[0], stepper.world.world_size), meter)
         monitor = plan.monitored(validated=val is not None)

@@ -72,7 +72,13 @@ class Loop:
         stepper, plan, pretrained = self._stepper, self._plan, self._pretrained
         # A resumed run is compared with the model before it was restored, and a new one with its fitted head.
         new_verdict = partial(
-            Verdict, stepper, self._train, self._val, self._meter, pretrained=bool(pretrained)
+            Verdict,
+            stepper,
+            self._train,
+            self._val,
+            self._meter,
+            pretrained=bool(pretrained),
+            scores_a_sample=plan.scores_a_sample,
         )
         before_restoring = new_verdict() if plan.resume else None
         found = None

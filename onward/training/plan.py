@@ -26,6 +26,8 @@ class Plan:
     tensorboard: bool = False
     metrics: tuple[Metric, ...] = ()
     callbacks: tuple[Listener, ...] = ()
+    # Whether a sample of rows is scored, to check the data before the run and to judge the run after it.
+    scores_a_sample: bool = True
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size") + (() if self.patience is None else ("patience",)):

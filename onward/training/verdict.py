@@ -30,7 +30,14 @@ class Verdict:
     """Scores a fixed sample of rows before and after training. The user's own batches are not reread."""
 
     def __init__(
-        self, stepper: Stepper, train: Feed, val: Feed | None, meter: Meter | None, *, pretrained: bool
+        self,
+        stepper: Stepper,
+        train: Feed,
+        val: Feed | None,
+        meter: Meter | None,
+        *,
+        pretrained: bool,
+        scores_a_sample: bool,
     ) -> None:
         """With `meter`, the evaluation's program is reused, and a metric that cannot work fails at once."""
         self._stepper, self._val, self._meter = stepper, val, meter
@@ -43,7 +50,8 @@ class Verdict:
             getattr(self._loss, name, None) is not None for name in ("weight", "pos_weight")
         )
         self._was_pretrained = pretrained
-        if rows := next((feed.samples for feed in (val, train) if isinstance(feed, RowFeed)), None):
+        rows = next((feed.samples for feed in (val, train) if isinstance(feed, RowFeed)), None)
+        if rows and scores_a_sample:
             size = inference_batch_size(rows, stepper.world.world_size)
             count = math.ceil(_WATCHED_ROWS / (step := size * stepper.world.world_size)) * step
             drawn = np.sort(np.random.default_rng(0).permutation(len(rows))[:count])

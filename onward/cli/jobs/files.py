@@ -13,13 +13,16 @@ from onward.cli.jobs.sources import ModelSource, model_file
 from onward.errors import OnwardError, printable, warn
 from onward.frontend.export import export
 from onward.frontend.grad import grad
+from onward.frontend.imported.adapters import ADAPTERS_FILE, load_adapters, split_for_runtime, write_for_peft
+from onward.frontend.imported.files.reading import MODEL_FILE
 from onward.frontend.imported.files.saving import write_model, writing
-from onward.frontend.imported.model import ImportedModel
+from onward.frontend.imported.model import ImportedModel, analysis_of
 from onward.frontend.imported.quantized.grid import Master
 from onward.frontend.weights import save_weights
 from onward.tasks import find_task, infer_task
 from onward.training.display import plain_console
 from onward.training.preparation.card import Card
+from onward.training.preparation.language import projection_widths
 from onward.training.preparation.needs import output_width
 from onward.training.preparation.raw_inputs import splice_inputs
 from onward.training.preparation.standalone import Splice
@@ -71,6 +74,28 @@ def export_standalone(source: ModelSource, data_name: str | None, out: Path | No
     proto = splice.finish()
     write_model(onnx_ir.from_proto(proto), out)
     _announce(out, proto)
+
+
+def export_adapter(source: ModelSource, data_name: str | None, out: Path | None) -> None:
+    out = out or Path(f"{source.name}.onnx_adapter")
+    if source.path is None or data_name or out.suffix.lower() not in (".onnx_adapter", ".safetensors"):
+        raise OnwardError(
+            "--adapter takes a run's folder and no --data, and writes .onnx_adapter or .safetensors."
+        )
+    _refuse_overwrite(stored := source.path.with_name(ADAPTERS_FILE), out)
+    adapters, model = load_adapters(stored), source.build(None)
+    assert isinstance(model, ImportedModel)
+    if out.suffix.lower() == ".safetensors":
+        write_for_peft(adapters, out, projection_widths(source.folder))
+        plain_console().print(f"Wrote {out}, and adapter_config.json beside it.")
+        return
+    base = out.with_name(f"{out.stem}-base")
+    _refuse_overwrite(source.path, base / MODEL_FILE)
+    write_model(split_for_runtime(analysis_of(model), adapters, out), base / MODEL_FILE)
+    for name, content in source.folder.companions(None).items():
+        with writing(base / name) as file:
+            file.write(content)
+    plain_console().print(f"Wrote {out}, and in {base} the model that takes it.")
 
 
 def _announce(out: Path, proto: onnx.ModelProto) -> None:

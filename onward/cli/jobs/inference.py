@@ -18,12 +18,14 @@ from onward.backends import BackendChoice, find_device
 from onward.cli.jobs.objective import Preferences
 from onward.cli.jobs.sources import ModelSource
 from onward.cli.options import EvalOptions, InferenceOptions, ModelOptions, PredictOptions
+from onward.data.load import form_of
 from onward.errors import OnwardError, printable
 from onward.frontend.imported.files.saving import writing
 from onward.frontend.optim import SGD
 from onward.runtime import count_threads, current_world
 from onward.tasks import find_task, infer_task
 from onward.tasks.answers import Predictor, Table, write_csv
+from onward.tasks.language_model import LanguageModel, generates
 from onward.tasks.regress import Regress, predict_numbers
 from onward.tasks.task import Prediction, Task
 from onward.training import evaluation
@@ -83,22 +85,19 @@ def predict(options: PredictOptions) -> None:
     source, reading, device, out = _open_trained(options), options.reading, options.device, options.out
     if out and out.exists() and Path(options.data).exists() and out.samefile(options.data):
         raise OnwardError(f"{out} is the data itself. Choose another name for the answers.")
-    task = _known_task(source.card, options)
     files = source.data(options.data, replace(source.request(), labelled=False))
+    task = _known_task(source.card, options)
+    if task is None and generates(files) and form_of(options.data) != "arrays":
+        task = LanguageModel()
+    if isinstance(task, LanguageModel) and (options.weights or options.raw):
+        raise OnwardError(
+            "A language model answers with text, from its file as it is. Leave out --weights and --raw."
+        )
     choice = BackendChoice(device.target, find_device(device.name), count_threads(device.threads))
     if task and not options.raw:
         stored = source.card_for(source.card.info, task)
-        if task.predict(
-            Prediction(
-                files,
-                stored,
-                partial(source.build, stored.info),
-                choice,
-                out,
-                options.batch_size,
-                partial(_deliver, task, out),
-            )
-        ):
+        build, sizes = partial(source.build, stored.info), (options.batch_size, options.max_new_tokens)
+        if task.predict(Prediction(files, stored, build, choice, out, *sizes, partial(_deliver, task, out))):
             return
     # The tasks that `infer_task` can find all read their rows and write their answers alike.
     known = (task if task and not options.raw else Regress()).suffixes

@@ -52,6 +52,7 @@ class Job:
     pretrained: bool | None  # None leaves the test to `fit`
     metrics: tuple[Metric, ...]
     companions: Files  # written beside the model
+    task: Task
 
 
 def set_up(options: TrainOptions, *, automatic: bool) -> Job:
@@ -95,7 +96,7 @@ def set_up(options: TrainOptions, *, automatic: bool) -> Job:
 
     train = task.prepare(data.train, model, card, step.data)
     val = data.val and task.prepare(data.val, model, card, options.splits.val or step.data)
-    if notes["buckets"] and data.info.tokenizer:
+    if notes["buckets"] and data.info.tokenizer and train.target is not None:
         train = bucketed(train, trainer.model)
     ready = replace(data, train=train, val=val)
     task.check_model(model, data, objective.loss)
@@ -110,7 +111,7 @@ def set_up(options: TrainOptions, *, automatic: bool) -> Job:
     metrics = objective.metrics(options.metrics, data.info)
     companions = source.companions(task, card)
     return Job(
-        name, trainer, ready, card, size, epochs, lines, folder, notes, pretrained, metrics, companions
+        name, trainer, ready, card, size, epochs, lines, folder, notes, pretrained, metrics, companions, task
     )
 
 

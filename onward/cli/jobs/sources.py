@@ -116,16 +116,19 @@ class ModelSource:
         )
 
     def data(self, name: str, request: Request) -> DataSource:
-        return DataSource(name, request, self.folder)
+        return DataSource(name, request, self.folder, self.card.task_options)
 
     def build_for(self, task: Task, data: Dataset, loss: str | None) -> Module:
         """A model to train. The task may give a file another head."""
         if self.builtin and task.needs_a_file:
             raise OnwardError(f"No built-in model suits the task {task.name}. Give a pretrained .onnx file.")
-        return self.build(
-            task.model_info(data, loss),
-            lambda file: task.shape(file, data, self._tuning.classes, self.folder),
-        )
+
+        def shape(file: ImportedModel) -> None:
+            task.shape(file, data, self._tuning.classes, self.folder)
+            if self._tuning.lora and not self._tuning.lora_on:
+                task.spare_from_lora(file)
+
+        return self.build(task.model_info(data, loss), shape)
 
     def build(self, info: DataInfo | None, shape: Shaper | None = None) -> Module:
         if info and info.table and self._tuning.weights and not self.card.info:

@@ -42,6 +42,7 @@ def train(options: TrainOptions) -> None:
         monitor=run.monitor,
         tensorboard=run.tensorboard,
         metrics=job.metrics,
+        scores_a_sample=not job.task.is_slow_to_score,
     )
     console = plain_console(quiet=run.quiet or world.global_rank > 0)
     summary.show(console, [*job.summary, *summary.of_recipe(optimizer), ("out", str(folder))])

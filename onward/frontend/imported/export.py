@@ -6,13 +6,15 @@ from onward.frontend.imported.analysis.randomness import find_drops
 from onward.frontend.imported.analysis.results import Analysis
 from onward.frontend.imported.analysis.structure import data_inputs, operand, origin
 from onward.frontend.imported.files.tensors import Payload, all_graphs, clone, description, replace_payloads
-from onward.frontend.imported.surgery.branches import branch_of, with_branches
+from onward.frontend.imported.surgery.branches import branches_of, with_branches
 from onward.frontend.imported.surgery.editing import remove_unused
 
 
 def with_current_weights(file: Analysis) -> onnx_ir.Model:
-    branched = {weight: adapter for weight in file.weights if (adapter := branch_of(weight))}
-    weights = {id(w.payload): w for w in file.weights if w.holder is not None and w not in branched}
+    branched = branches_of(file.weights)
+    weights = {
+        id(w.payload): w for w in file.weights if w.holder is not None and id(w.payload) not in branched
+    }
 
     def updated(payload: Payload) -> Payload:
         if id(payload) not in weights:

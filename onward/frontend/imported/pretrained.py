@@ -6,11 +6,13 @@ import numpy as np
 
 from onward.frontend.imported.analysis.weights import Weight
 from onward.frontend.imported.model import ImportedModel, analysis_of, new_head_of
+from onward.frontend.imported.quantized.grid import Master
 from onward.frontend.imported.surgery.lora import LowRank
 from onward.frontend.nn.module import Module
 from onward.frontend.state import Buffer, Parameter
 from onward.ir import Array, Shape
 
+_QUANTIZED_JUDGED, _MOST_UNPACKED = 12, 1 << 24
 _FEWEST_ROWS, _MOST_ROWS, _MOST_COLUMNS = 8, 256, 1024
 
 
@@ -22,7 +24,7 @@ def is_pretrained(model: Module) -> bool | None:
     """Whether a third of the old weight matrices are visibly not random. None if all are too small to say."""
     new = new_parameters(model).union(adapter_bases(model))
     old = (p for _, p in model.named_parameters() if p not in new and is_matrix(p.shape))
-    matrices = (_corner(p.elements()) for p in old)
+    matrices = (_corner(p.elements()) for p in _some_if_quantized(list(old)))
     verdicts = [_has_correlated_rows(matrix) for matrix in matrices if matrix is not None]
     return 3 * sum(verdicts) >= len(verdicts) if verdicts else None
 
@@ -45,6 +47,12 @@ def adapter_bases(model: Module) -> dict[Parameter, Parameter]:
 def moving_statistics(model: Module) -> list[Buffer]:
     """The running means and variances that came with a file, and that a step would change."""
     return [w.holder for w in _old_weights(model) if isinstance(w.holder, Buffer) and not w.holder.frozen]
+
+
+def _some_if_quantized(parameters: list[Parameter]) -> list[Parameter]:
+    """Each must be unpacked whole to be looked at, which takes too much for a large model."""
+    small = [p for p in parameters if not isinstance(p, Master) or math.prod(p.shape) <= _MOST_UNPACKED]
+    return small[:: max(1, sum(isinstance(p, Master) for p in small) // _QUANTIZED_JUDGED)]
 
 
 def _imported_in(model: Module) -> list[ImportedModel]:

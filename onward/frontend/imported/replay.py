@@ -71,7 +71,7 @@ class Replay:
         )
 
     def run(self) -> list[Value]:
-        return self._read(self._file.graph.outputs)
+        return self.read(self._file.graph.outputs)
 
     def run_each(self) -> list[Value | DynamicShapeError]:
         """An output whose shape depends on the data gives its error, which matters only if it is read."""
@@ -80,12 +80,12 @@ class Replay:
         results: list[Value | DynamicShapeError] = []
         for output in self._file.graph.outputs:
             try:
-                results += self._read([output])
+                results += self.read([output])
             except DynamicShapeError as error:
                 results.append(error)
         return results
 
-    def _read(self, outputs: Sequence[onnx_ir.Value]) -> list[Value]:
+    def read(self, outputs: Sequence[onnx_ir.Value]) -> list[Value]:
         with self.trace.active():
             values = self.reader.read(self._file.graph, outputs)
         for output, value in zip(outputs, values, strict=True):
@@ -154,6 +154,8 @@ class Replay:
                 return _detached(source.operand(0)) if is_detach(source.node) else source.operand(0)
             case "Gather" if (padding := padding_index(source.node)) is not None:
                 return look_up(source.operand(0), source.operand(1), padding)
+            case "Gather" if (swap := source.operand(0).made_by("Transpose")) and _is_row_lookup(source):
+                return swap.operands[0].take(source.operand(1), 1).moveaxis(0, -1)
             case "DynamicQuantizeLinear":  # `as_float` looks through this
                 source.inputs[0] = _detached(source.operand(0))
             case "Cast" if is_computed(x := source.operand(0)) and _to_float(source):
@@ -224,6 +226,13 @@ def on_placeholders(
     with Trace(mode).active() as trace:
         feeds = {value: trace.feed(str(value.name), type_) for value, type_ in types.items()}
         return Replay(file, feeds, rebatch=rebatch)
+
+
+def _is_row_lookup(gather: SourceNode) -> bool:
+    """Whether it takes a few rows of a transposed matrix, as an embedding that is tied to the head does."""
+    table, ids = gather.required(2)
+    is_swapped = table.node is not None and table.ndim == 2 and table.node.attrs.get("perm") != (0, 1)
+    return is_swapped and not gather.attrs["axis"] and not ids.static and 8 * ids.size < table.shape[0]
 
 
 def _to_float(cast: SourceNode) -> bool:

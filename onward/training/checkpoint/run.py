@@ -9,6 +9,7 @@ import numpy as np
 
 from onward.errors import OnwardError, warn
 from onward.frontend.export import export
+from onward.frontend.imported.adapters import ADAPTERS_FILE, adapters_of, save_adapters
 from onward.frontend.imported.model import quantized_weights
 from onward.frontend.nn.module import Module, state_names
 from onward.frontend.state import Buffer, State
@@ -127,6 +128,8 @@ class Run:
     def export(self, example: Any) -> None:
         def write() -> None:
             self.folder.write_companions()
+            if adapters := adapters_of(self._stepper.model):
+                save_adapters(adapters, self.folder.path / ADAPTERS_FILE)
             try:
                 export(self._stepper.model, self.folder.model, example=example, metadata=self._metadata)
             except NeedsDataError:

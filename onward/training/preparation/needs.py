@@ -9,6 +9,7 @@ from onward.data.request import Needs
 from onward.frontend.imported.analysis.structure import answering_outputs
 from onward.frontend.imported.interface import port_of
 from onward.frontend.imported.labels import Labels, own_labels
+from onward.frontend.imported.language.ports import is_cache
 from onward.frontend.imported.model import ImportedModel, analysis_of
 from onward.frontend.nn.module import Module
 from onward.training.preparation.conversion import InputSpec
@@ -31,6 +32,7 @@ def needs_of(model: ImportedModel) -> Needs:
     ]
     return Needs(
         trained=True,
+        has_cache=any(map(is_cache, file.inputs)),
         images=len(first.row or ()) == 3,
         inputs={name: spec.dtype for name, spec in rows.items()} if columns else {},
         spellings=tuple(dict.fromkeys(text for table in tables for text in table.value)),

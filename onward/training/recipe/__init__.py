@@ -89,7 +89,7 @@ def _start(stepper: Stepper, feed: Feed, say: Say) -> None:
     """Fits the head alone, and tries the rates on a few updates."""
     batches = _probed_batches(stepper, feed)
     first = next(batches, None)
-    prober = first and Prober(stepper, first[0])
+    prober = Prober(stepper, first[0]) if first and first[1] is not None else None
     probe = prober.probe(chain([first], batches)) if first and prober and prober.can_install else None
     # The ranks may have seen other batches, so rank 0 decides.
     heads = stepper.world.share(_install_head(stepper, probe, first, say) if probe and first else None)

@@ -1,14 +1,37 @@
 """Adapters that stay in a file as float matmuls beside their layers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-import numpy as np
 import onnx_ir
 
 from onward.frontend.imported.analysis.weights import Weight, stored_values
 from onward.frontend.imported.quantized.grid import PackedGrid
 from onward.frontend.imported.surgery.editing import Editor
 from onward.frontend.imported.surgery.lora import LowRank
+from onward.ir import Array, DType
+
+FACTORS = ".lora_A", ".lora_B"
+
+
+class Factors(NamedTuple):
+    """The branch of the weight `name` is `x @ a @ b`."""
+
+    name: str
+    a: Array
+    b: Array
+
+    @classmethod
+    def of(cls, name: str, a: Array, b: Array, dtype: DType) -> "Factors":
+        return cls(name, a.T.astype(dtype, order="C"), b.T.astype(dtype, order="C"))
+
+
+def branches_of(weights: Iterable[Weight]) -> dict[int, Factors]:
+    return {
+        id(w.payload): Factors.of(w.name, low.a.numpy(), low.b.numpy() * low.scale, w.grid.scale.dtype)
+        for w in weights
+        if w.grid and (low := branch_of(w))
+    }
 
 
 def branch_of(weight: Weight) -> LowRank | None:
@@ -17,17 +40,17 @@ def branch_of(weight: Weight) -> LowRank | None:
     return weight.holder if is_packed and isinstance(weight.holder, LowRank) else None
 
 
-def with_branches(model: onnx_ir.Model, adapters: Mapping[Weight, LowRank]) -> onnx_ir.Model:
+def with_branches(model: onnx_ir.Model, by_payload: Mapping[int, Factors]) -> onnx_ir.Model:
+    """`by_payload` has the factors under the `id` of their weight's payload."""
     editor = Editor(model)
-    by_payload = {id(weight.payload): (weight, adapter) for weight, adapter in adapters.items()}
     for value, payload in list(stored_values(editor.graph)):
         if id(payload) not in by_payload:
             continue
-        weight, adapter = by_payload[id(payload)]
-        dtype = weight.grid.scale.dtype if weight.grid else weight.dtype
-        factors = {"A": adapter.a.numpy().T, "B": adapter.b.numpy().T * np.float32(adapter.scale)}
-        a, b = (editor.weight(f"{weight.name}.lora_{n}", x.astype(dtype)) for n, x in factors.items())
-        for layer in (node for node in value.consumers() if "MatMul" in node.op_type):
+        name, *factors = by_payload[id(payload)]
+        a, b = (editor.weight(name + end, x) for end, x in zip(FACTORS, factors, strict=True))
+        for layer in (
+            node for node in value.consumers() if node.op_type in ("Gemm", "MatMul", "MatMulNBits")
+        ):
             _add_branch(editor, layer, a, b)
     editor.graph.sort()
     return editor.finish()

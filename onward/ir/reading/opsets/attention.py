@@ -151,7 +151,7 @@ def _group_query_attention(source: SourceNode, query: Value) -> list[Value]:
     key, value, past, _, last, _, cos, sin, positions, bias = source.optionals(11)[1:]
     later = ("head_sink", "k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens")
     _refuse(source, a_filled_cache=past is not None and past.size, the_qk_output=source.outputs > 3)
-    _refuse(source, smooth_softmax=attrs.get("smooth_softmax") == 1, position_ids=positions)
+    _refuse(source, smooth_softmax=attrs.get("smooth_softmax") == 1)
     _refuse(source, **dict(zip(later, source.optionals(17)[11:], strict=True)))
     if key is None or value is None:
         size = query.shape[2] // (heads + 2 * shared)
@@ -159,7 +159,10 @@ def _group_query_attention(source: SourceNode, query: Value) -> list[Value]:
     query, key, value = split_heads(query, heads), split_heads(key, shared), split_heads(value, shared)
     length = query.shape[2]
     if attrs.get("do_rotary") and cos is not None and sin is not None:
-        cos, sin = (table.slice(0, 0, length).unsqueeze(0) for table in (cos, sin))
+        cos, sin = (
+            table.slice(0, 0, length).unsqueeze(0) if positions is None else table.take(positions)
+            for table in (cos, sin)
+        )
         query, key = (
             _rotate_heads(x, cos, sin, 0, bool(attrs.get("rotary_interleaved"))) for x in (query, key)
         )

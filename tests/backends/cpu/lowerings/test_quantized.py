@@ -45,7 +45,9 @@ def test_the_matmul_unpacks_blocks_forward_and_for_dx(seed):
             w = unpack(*weight)
             return [x @ w.mT, g @ w, op.Gemm(x.take(0), w, bias, transB=1, alpha=0.5), w @ x.take(1).mT]
 
-        names = kernel_names(assert_agrees(graph_for(products, arrays), arrays, MACHINES[seed % len(MACHINES)]))
+        names = kernel_names(
+            assert_agrees(graph_for(products, arrays), arrays, MACHINES[seed % len(MACHINES)])
+        )
         assert names.count("quantized_matmul") == 4
 
 

@@ -1,0 +1,1 @@
+"""Fine-tuning a language model, beside transformers with peft. Needs the extra `examples`, and genai."""
