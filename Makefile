@@ -12,6 +12,7 @@ test: lint
 
 test-long: $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet --editable '.[examples]'
+	$(BIN)/pip install --quiet --no-deps onnxruntime-genai
 	$(BIN)/pytest -m long
 
 test-gpu: $(VENV)/.installed-dev

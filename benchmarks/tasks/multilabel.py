@@ -56,5 +56,7 @@ def compare(bench):
         data / "test.csv",
         "f1",
     )
-    theirs = bench.kept("multilabel-reference", partial(reference, data, 1e-3))
+    theirs = max(
+        bench.kept(f"multilabel-reference-{lr}", partial(reference, data, lr)) for lr in (1e-3, 3e-3)
+    )
     yield Result("multilabel", "f1", bench.kept("multilabel", ours), theirs)
