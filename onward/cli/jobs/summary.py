@@ -51,10 +51,13 @@ def of_model(name: str, model: Module) -> Iterator[Line]:
 
 def of_data(data: Dataset, ready: Dataset) -> Iterator[Line]:
     held = f"{len(data.val):,}" if data.val else "none"
+    shape = _row_shape(data.train)
+    if data.train.target is None and data.info.tokenizer:
+        shape = f"up to {shape.split()[0]} tokens"
     classes = f", {data.info.classes} classes" if data.info.classes else ""
     yield (
         "data",
-        f"{data.name}: {len(data.train):,} rows of {_row_shape(data.train)}{classes}; {held} held out",
+        f"{data.name}: {len(data.train):,} rows of {shape}{classes}; {held} held out",
     )
     if (table := data.info.table) and table.labels:
         kinds = [c.name + (f" ({c.width} categories)" if c.kind == "category" else "") for c in table.columns]
@@ -90,11 +93,14 @@ def of_step(trainer: Trainer, objective: Objective, batch_size: int) -> Iterator
     yield "step", f"{objective.loss}, {type(optimizer).__name__} at lr {optimizer.lr:g}, {batch} on {place}"
 
 
-def of_recipe(optimizer: Optimizer) -> Iterator[Line]:
+def of_recipe(optimizer: Optimizer, *, has_targets: bool) -> Iterator[Line]:
     if isinstance(optimizer, FineTune):
         schedule = optimizer.schedule or "warm-up and cosine decay"
         parts = f"AdamW at a rate relative to each weight; {schedule}; clipping at {optimizer.clip_norm:g}"
-        yield "recipe", f"for pretrained weights: the head first, then the body too. {parts}"
+        yield (
+            "recipe",
+            f"for pretrained weights: {'the head first, then the body too. ' * has_targets}{parts}",
+        )
 
 
 def _row_shape(samples: Samples) -> str:

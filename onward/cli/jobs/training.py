@@ -45,7 +45,8 @@ def train(options: TrainOptions) -> None:
         scores_a_sample=not job.task.is_slow_to_score,
     )
     console = plain_console(quiet=run.quiet or world.global_rank > 0)
-    summary.show(console, [*job.summary, *summary.of_recipe(optimizer), ("out", str(folder))])
+    recipe = summary.of_recipe(optimizer, has_targets=job.data.train.target is not None)
+    summary.show(console, [*job.summary, *recipe, ("out", str(folder))])
     with (
         suggesting_image_size(stepper.model, job.data),
         dumping_passes(None if world.global_rank else run.dump_passes),
