@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any
 
 from onward.data import DataInfo, Dataset, Samples
-from onward.data.packing import packed
+from onward.data.language.packing import packed
 from onward.data.readers.files import JSON_SUFFIXES, errors_about
 from onward.data.request import Request
 from onward.data.text import TextFile

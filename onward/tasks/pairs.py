@@ -24,7 +24,7 @@ from onward.tasks.answers import Origins, Predictor, Table, peek_rows, table_of_
 from onward.tasks.task import Clues, DataSource, Task
 from onward.training.metrics import Metric
 from onward.training.preparation.card import Card
-from onward.training.preparation.folder import Files, ModelFolder
+from onward.training.preparation.folder import TOKENIZER, Files, ModelFolder
 from onward.training.preparation.inputs import with_model_names
 
 _POOLING = "1_Pooling/config.json"  # of sentence-transformers
@@ -38,7 +38,9 @@ class Pairs(Task):
 
     def suits(self, clues: Clues) -> bool:
         source = clues.source
-        if not (source and form_of(source.name) == "table" and isinstance(source.request.encoder, Tokenizer)):
+        if not (source and form_of(source.name) == "table"):
+            return False
+        if not (isinstance(source.request.encoder, Tokenizer) or source.folder.find(TOKENIZER)):
             return False
         from onward.data.readers.tables.pairs import holds_pairs
 

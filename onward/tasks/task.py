@@ -5,7 +5,7 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -33,7 +33,7 @@ from onward.tasks.answers import WRITERS, Origins, Predictor, Table
 from onward.training.evaluation import inference_batch_size
 from onward.training.metrics import Metric
 from onward.training.preparation.card import Card
-from onward.training.preparation.folder import Files, ModelFolder
+from onward.training.preparation.folder import TOKENIZER, Files, ModelFolder
 from onward.training.preparation.inputs import prepare_samples
 from onward.training.preparation.standalone import Splice
 
@@ -53,9 +53,15 @@ class DataSource:
     def path(self) -> Path:
         return Path(os.path.expanduser(self.name))  # noqa: PTH111 (it leaves an unknown ~user as it is)
 
-    @property
+    @cached_property
     def tokenizer(self) -> Tokenizer:
-        if not isinstance(encoder := self.request.encoder, Tokenizer):
+        """The given or stored one, or else that of the model's folder."""
+        request = (
+            self.request
+            if self.request.encoder
+            else replace(self.request, tokenizer=self.folder.find(TOKENIZER))
+        )
+        if not isinstance(encoder := request.encoder, Tokenizer):
             raise DataError(
                 "The model's file does not say how text becomes ids. Give --tokenizer tokenizer.json."
             )

@@ -61,7 +61,7 @@ def test_evaluate_and_fit_agree_with_the_commands(onward, model, source, flags):
     trainer, data = opened("run", source)
     assert trainer.evaluate(data).loss == trainer.evaluate(data.train).loss == loss_of(onward, "run", source)
 
-    onward("train run", source, FLAGS, "--out by_command")
+    onward("train run", source, FLAGS, "--no-augment --out by_command")
     trainer.fit(data, 1, out="in_python", verbose=False)
     for name, array in weights("by_command").items():
         np.testing.assert_allclose(weights("in_python")[name], array, rtol=1e-5)

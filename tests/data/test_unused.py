@@ -29,7 +29,7 @@ OPTIONS = {
 LABELS = {"targets", "ignored"}
 READ = {
     "digits": set(),
-    "photos": {*LABELS, "image_size"},
+    "photos": {*LABELS, "image_size", "augment"},
     "a.npz": LABELS,
     "a.csv": {*LABELS, "text", "drop", "categorical", "fill_missing", "standardize", "decimal", "encoding"},
 }

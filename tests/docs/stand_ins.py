@@ -1,6 +1,7 @@
 """Small stand-ins for the data sets, files and variables that the manual's examples take for granted."""
 
 import csv
+import itertools
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,8 @@ from onward import nn, optim
 from onward.data import Dataset, Samples, Vocabulary
 from onward.data.builtin.digits import load_digits
 from onward.data.dataset import describe_images, describe_text
+from tests.cli.language import tiny
+from tests.cli.tasks import material
 
 ROWS = 20
 TEXTS = ["a fine film", "a dull film"] * (ROWS // 2)
@@ -104,6 +107,28 @@ _BY_SUFFIX = {
 }
 
 
+def _listed_photos(path):
+    cells = itertools.cycle(["cat", "dog", "cat;dog"])
+    Path(path).write_text(
+        "image,labels\n" + "".join(f"{p},{next(cells)}\n" for p in material.write_photos("listed"))
+    )
+
+
+_BY_NAME = {
+    "pets/": material.write_scenes,
+    "photos.csv": _listed_photos,
+    "all-MiniLM-L6-v2/": material.write_encoder,
+    "entities.jsonl": lambda path: material.write_lines(
+        path, [{"words": ["anna", "saw"], "tags": ["B-PER", "O"]}]
+    ),
+    "questions.csv": lambda path: Path(path).write_text(
+        "q,a\n" + "".join(f"w{n},w{n + 1}\n" for n in range(20))
+    ),
+    "smollm2-int4/": lambda path: tiny.write_llama(path, "int4"),
+    "chats.jsonl": tiny.write_chats,
+}
+
+
 class Files:
     """Makes what a page reads without having written it. A table has the columns that were named last."""
 
@@ -118,6 +143,8 @@ class Files:
 
     def provide(self, word):
         path = Path(word)
+        if word in _BY_NAME and not path.exists():
+            _BY_NAME[word](word)
         make = _images if word.endswith("/") else _BY_SUFFIX.get(path.suffix)
         if make and not path.exists() and path.resolve().is_relative_to(Path.cwd()):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -117,7 +117,7 @@ def test_any_losses_are_drawn_inside_the_frame(tmp_path, values):
     rest = {"train_accuracy": None, "val_loss": None, "val_accuracy": None, "seconds": 1}
     history = [{"epoch": i, "train_loss": v, **rest} for i, v in enumerate(values, 1)]
     plan = Plan(len(history), 1, True, False, 0, None, False, None)
-    Report(RunFolder(tmp_path), Subject("run", "", {}, []), plan).write(Progress(history=history))
+    Report(RunFolder(tmp_path), Subject("run", "", {}, [], None), plan).write(Progress(history=history))
     line = Page(tmp_path).body.find(".//g[@class='train']/path").get("d")
     points = np.array(line.removeprefix("M").split(), float).reshape(-1, 2)
     assert len(points) == np.isfinite(values).sum()

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from onward.data.chat_template import ChatTemplate, Message
 from onward.data.dataset import Dataset, describe_text
-from onward.data.packing import COUNTED, NO_TOKEN, common_prefix
+from onward.data.language.chat_template import ChatTemplate, Message
+from onward.data.language.packing import COUNTED, NO_TOKEN, common_prefix
 from onward.data.readers.files import JSON_SUFFIXES, errors_about
 from onward.data.readers.spool import Spool
 from onward.data.readers.tables.json_lines import json_objects

@@ -11,7 +11,7 @@ import numpy as np
 
 from onward.data.dataset import Dataset, describe_text
 from onward.data.labels import Classes
-from onward.data.lengths import rounded_up
+from onward.data.language.lengths import rounded_up
 from onward.data.readers.arrays import IGNORED_LABEL
 from onward.data.readers.files import errors_about, listed
 from onward.data.readers.tables.json_lines import json_objects

@@ -4,7 +4,7 @@ import numpy as np
 
 from onward.backends import BackendChoice
 from onward.data import Samples, batches
-from onward.data.lengths import Bucketing, used_lengths
+from onward.data.language.lengths import Bucketing, used_lengths
 from onward.errors import OnwardError
 from onward.frontend.inference import jit_for
 from onward.frontend.inputs import call_traced, inputs_of, types_of

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from onward.data.chat_template import ChatTemplate
+from onward.data.language.chat_template import ChatTemplate
 from onward.data.readers.files import errors_about
 from onward.data.request import Request
 from onward.data.text import decode_text

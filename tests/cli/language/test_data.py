@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from onward.data import Samples, batches
-from onward.data.chat_template import ChatTemplate
-from onward.data.packing import COUNTED, NO_TOKEN, packed
+from onward.data.language.chat_template import ChatTemplate
+from onward.data.language.packing import COUNTED, NO_TOKEN, packed
 from onward.data.readers.chats import load_chats
 from onward.data.request import Request
 from onward.errors import DataError, OnwardWarning

@@ -11,11 +11,12 @@ import onward as library
 from tests.cli.results import metrics
 
 pytestmark = pytest.mark.long
-genai, peft, transformers = map(pytest.importorskip, ("onnxruntime_genai", "peft", "transformers"))
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory, shared):
+    for name in ("onnxruntime_genai", "peft", "transformers"):
+        pytest.importorskip(name)
     from benchmarks.language import material
 
     root = tmp_path_factory.mktemp("smollm2")
@@ -44,6 +45,9 @@ def dequantize(model, folder):
 
 @pytest.mark.parametrize("precision", ["fp32", "int4"])
 def test_losses_follow_peft_for_20_steps(onward, files, precision):
+    import peft
+    import transformers
+
     from benchmarks.language.with_peft import encoded
 
     train = "train", files / precision, files / "four.jsonl", "--lora 8 --target native --optimizer adam"
@@ -76,6 +80,8 @@ def test_losses_follow_peft_for_20_steps(onward, files, precision):
 
 
 def answers(folder, chats, adapter=None):
+    import onnxruntime_genai as genai
+
     model = genai.Model(str(folder))
     tokenizer, adapters = genai.Tokenizer(model), genai.Adapters(model)
     if adapter:

@@ -146,7 +146,7 @@ def test_a_foreign_file_answers_as_the_named_task(onward):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("grade.csv --task sort", "no task 'sort'. Use one of classify, multilabel, pairs, regress,"),
+        ("grade.csv --task sort", "no task 'sort'. Use one of classify, lm, multilabel, pairs,"),
         ("grade.csv --task regress --loss bce", "regress does not use the loss binary_cross_entropy"),
         ("grade.csv --task multilabel", "multilabel needs two or more labels"),
         ("weight.csv --task classify", "classify needs one class label for each row"),

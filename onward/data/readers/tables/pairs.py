@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from onward.data.dataset import Dataset, describe_text
-from onward.data.lengths import rounded_up, used_lengths
+from onward.data.language.lengths import rounded_up, used_lengths
 from onward.data.readers.files import errors_about, listed
 from onward.data.readers.tables import open_table
 from onward.data.readers.tables.cells import as_strings

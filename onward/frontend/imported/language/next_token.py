@@ -1,4 +1,4 @@
-"""A decoder's loss on the next token, for batches as `onward.data.packing` makes them."""
+"""A decoder's loss on the next token, for batches as `onward.data.language.packing` makes them."""
 
 import math
 from collections.abc import Mapping

@@ -1,5 +1,3 @@
-from functools import partial
-
 import numpy as np
 import pytest
 
@@ -92,7 +90,7 @@ def test_no_bit_depends_on_the_speed_of_the_threads(seed, monkeypatch):
         graph, arrays = gemm_case(rng, *(size * int(rng.choice([1, 3, 7])) for size in sizes(rng, 3)))
         expected = run(finished(graph, machine), arrays, machine.threads)["y0"]
         with monkeypatch.context() as patch:
-            patch.setattr(kernel, "source_of", partial(source_of, definitions=ERRATIC_SHARES))
+            patch.setattr(kernel, "source_of", lambda *given: source_of(*given[:2], ERRATIC_SHARES))
             erratic = finished(graph, machine)
         assert all(
             run(erratic, arrays, machine.threads)["y0"].tobytes() == expected.tobytes() for _ in range(7)

@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from onward.data.lengths import rounded_up
+from onward.data.language.lengths import rounded_up
 from onward.data.order import batches
 from onward.data.samples import Batch, Samples
 from onward.data.tokenizer import IDS

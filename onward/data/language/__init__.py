@@ -1,0 +1,1 @@
+"""What only texts need: chat templates, and batches with little padding."""
