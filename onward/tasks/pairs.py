@@ -20,6 +20,7 @@ from onward.frontend.losses.contrastive import InBatchNegativesLoss
 from onward.frontend.nn.module import Module
 from onward.frontend.tensor import Tensor
 from onward.ir import Array, op
+from onward.models.catalog import TrainingDefaults
 from onward.tasks.answers import Origins, Predictor, Table, peek_rows, table_of_numbers
 from onward.tasks.task import Clues, DataSource, Task
 from onward.training.metrics import Metric
@@ -28,6 +29,7 @@ from onward.training.preparation.folder import TOKENIZER, Files, ModelFolder
 from onward.training.preparation.inputs import with_model_names
 
 _POOLING = "1_Pooling/config.json"  # of sentence-transformers
+_RATE = 0.015  # lower than for a new task, since the model knows this one already
 _QUERIES_AT_ONCE = 1024
 
 
@@ -73,6 +75,10 @@ class Pairs(Task):
         if isinstance(model, ImportedModel):  # a file that is scored before any training
             add_embedding(model, from_first_token=False)
         return _Embeddings(model)
+
+    def recipes(self, builtin: str | None, info: DataInfo, *, fine_tunes: bool) -> list[TrainingDefaults]:
+        recipes = super().recipes(builtin, info, fine_tunes=fine_tunes)
+        return [replace(recipe, lr=_RATE) for recipe in recipes] if fine_tunes else recipes
 
     def prepare(self, samples: Samples, model: Module, card: Card, origin: str) -> Samples:
         return with_model_names(samples.with_info(None), model, card.info)
