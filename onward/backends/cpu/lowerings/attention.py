@@ -111,13 +111,19 @@ def _parts(machine: Machine, q: Value, most: int) -> int:
 
 
 def _masking(mask: Value | None, shape: Shape) -> tuple[list[Value], Layout]:
-    """The mask, and for each of its rows the first key that matters and the one after the last."""
+    """The mask, and for each of its rows the range of the keys that matter, and the first gap in that."""
     if mask is None:
-        return [constant(0, INT32)] * 3, _UNUSED
+        return [constant(0, INT32)] * 5, _UNUSED
     keys = shape[-1]
     mask = mask.expand((*mask.shape[:-1], keys))
     masked_out, places = mask < mask.max(-1, keepdims=True) - MASKED_OUT, constant(np.arange(keys), FLOAT32)
-    reach = -op.Where(masked_out, -keys, -places).max(-1), op.Where(masked_out, 0, places + 1).max(-1)
+
+    def first(where: Value) -> Value:
+        return -op.Where(where, -places, -keys).max(-1, keepdims=True)
+
+    start, end = first(~masked_out), op.Where(masked_out, 0, places + 1).max(-1)
+    gap = first(masked_out & (places > start))
+    reach = start, end, gap, first(~masked_out & (places > gap))
     return [mask, *(x.astype(INT32) for x in reach)], dense_layout(mask.shape, shape)
 
 

@@ -231,3 +231,13 @@ def test_it_trains_and_evaluates_as_on_the_portable_target(options):
         ]
         assert ("attention" in names) == (target == "native")
     np.testing.assert_allclose(*results, rtol=1e-5)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("shared", [1, 26, 70])
+def test_packed_rows_skip_the_keys_between_their_shared_beginning_and_their_own(machine, shared):
+    places, ends = np.arange(500), np.array([0, 130, 141, 380])
+    starts = ends[np.searchsorted(ends, places, "right") - 1, None]
+    visible = (places <= places[:, None]) & ((places >= starts) | (places < shared))
+    arrays = operands(np.random.default_rng(shared), batch=(1, 3), queries=500, keys=500)
+    assert_fuses(lambda q, k, v: attend(q, k, v, [ir.constant(visible)]).output, arrays, machine)

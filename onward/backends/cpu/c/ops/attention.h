@@ -1,7 +1,8 @@
 /* Flash attention and its gradient, a block of scores at a time. attention.py lays out the arguments.
 
-   The backward pass recomputes the scores, bit for bit. Both skip the keys at either end that the mask
-   rules out. Tasks write to separate elements, so it does not matter which thread takes it. */
+   The backward pass recomputes the scores, bit for bit. Both skip the keys that the mask rules out at
+   either end, and in one gap, as packed rows have after their shared beginning. Tasks write to separate
+   elements, so it does not matter which thread takes one. */
 #include "functions.h"
 #include "matmul/tile.h"
 #include "matmul/packing.h"
@@ -20,7 +21,7 @@ typedef struct {
 } Attention;
 
 /* The inputs after the operands. `SAVED` holds each query's largest score and the inverse of its sum. */
-enum { MASK = 1 + OPERANDS, FIRST_KEYS, KEY_ENDS, SAVED, MEAN_GRADIENTS };
+enum { MASK = 1 + OPERANDS, FIRST_KEYS, KEY_ENDS, GAP_STARTS, GAP_ENDS, SAVED, MEAN_GRADIENTS };
 enum { FORWARD_QUERIES = 48, BACKWARD_QUERIES = 96, KEYS = 192 }; /* in a block */
 
 typedef struct {
@@ -86,16 +87,25 @@ static const float *mask_of(Head h, int query) {
     return h.p->has_mask ? ROW((const float *)h.call->in[MASK], h.p, mask, h.head, query) : NULL;
 }
 
-/* The keys that any of these queries may look at, from the start of a panel. */
-static Range keys_for(Head h, Range queries) {
-    if (!h.p->has_mask) return (Range){0, h.p->keys};
+/* The keys before and after a gap. Each run starts at a panel, and the second may be empty. */
+typedef struct {
+    Range runs[2];
+} Keys;
+
+/* The keys that any of these queries may look at. */
+static Keys keys_for(Head h, Range queries) {
+    if (!h.p->has_mask) return (Keys){{{0, h.p->keys}}};
     const int32_t *firsts = h.call->in[FIRST_KEYS], *ends = h.call->in[KEY_ENDS];
-    Range keys = {h.p->keys, 0};
+    const int32_t *gap_starts = h.call->in[GAP_STARTS], *gap_ends = h.call->in[GAP_ENDS];
+    Range keys = {h.p->keys, 0}, gap = {0, h.p->keys};
     for (int query = queries.start; query < queries.end; query++) {
         const int row = (int)(mask_of(h, query) - (const float *)h.call->in[MASK]) / h.p->keys;
         keys = (Range){imin(keys.start, firsts[row]), -imin(-keys.end, -ends[row])};
+        gap = within(gap, (Range){gap_starts[row], gap_ends[row]});
     }
-    return (Range){keys.start / PANEL * PANEL, keys.end};
+    keys.start = keys.start / PANEL * PANEL, gap.end = gap.end / PANEL * PANEL;
+    if (length(gap) < PANEL || gap.end >= keys.end || gap.start <= keys.start) return (Keys){{keys}};
+    return (Keys){{{keys.start, gap.start}, {gap.end, keys.end}}};
 }
 
 /* Up to a vector of scores with their mask. The lanes past `count` get no weight. */
@@ -106,19 +116,24 @@ INLINE f32v masked(const float *scores, const float *mask, int j, int count) {
 }
 
 /* Turns scores into weights that lack the factor `saved[1]`. That is zero for a zeroed NaN row. */
-static void exponentiate(float *scores, const float *mask, int count, int zero_nan_rows, float saved[2]) {
+static void exponentiate(float *scores, const float *mask, Keys keys, int zero_nan_rows, float saved[2]) {
     f32v largest = splat_f32(-INF), sum = {0};
-    for (int j = 0; j < count; j += LANES) {
-        const f32v x = masked(scores, mask, j, count);
-        store(scores + j, x), largest = select_f32(x > largest, x, largest);
-    }
+    for (const Range *run = keys.runs; run < keys.runs + 2; run++)
+        for (int j = run->start; j < run->end; j += LANES) {
+            const f32v x = masked(scores, mask, j, run->end);
+            store(scores + j, x), largest = select_f32(x > largest, x, largest);
+        }
     largest = across_max(largest);
-    for (int j = 0; j < count; j += LANES) {
-        const f32v y = exp_f32(load(scores + j) - largest);
-        store(scores + j, y), sum += y;
-    }
+    for (const Range *run = keys.runs; run < keys.runs + 2; run++)
+        for (int j = run->start; j < run->end; j += LANES) {
+            const f32v y = exp_f32(load(scores + j) - largest);
+            store(scores + j, y), sum += y;
+        }
     saved[0] = largest[0], saved[1] = 1 / across_sum(sum)[0];
-    if (zero_nan_rows && saved[1] != saved[1]) saved[1] = 0, memset(scores, 0, count * sizeof(float));
+    if (!zero_nan_rows || saved[1] == saved[1]) return;
+    saved[1] = 0;
+    for (const Range *run = keys.runs; run < keys.runs + 2; run++)
+        for (int j = run->start; j < run->end; j++) scores[j] = 0;
 }
 
 static void forward(Head h, int part, float *scratch) {
@@ -129,20 +144,20 @@ static void forward(Head h, int part, float *scratch) {
     float *scores = scratch + 2 * (size_t)p->packed;
     float *result = MATRIX((float *)h.call->out[0], p, results[0], h.head);
     for (int first = part * FORWARD_QUERIES; first < p->queries; first += p->parts * FORWARD_QUERIES) {
-        const Range queries = {first, imin(first + FORWARD_QUERIES, p->queries)}, keys = keys_for(h, queries);
+        const Range queries = {first, imin(first + FORWARD_QUERIES, p->queries)};
+        const Keys keys = keys_for(h, queries);
         const int32_t *result_rows = TABLE(p, results[0].rows) + first;
         float *saved = (float *)h.call->out[1] + 2 * ((size_t)h.head * p->queries + first);
-        for (int key = keys.start; key < keys.end; key += KEYS)
-            multiply(rows_of(h, Q, queries), columns_of(k, key, imin(KEYS, keys.end - key)), scores + key,
-                     TABLE(p, score_rows), p->scale, 0);
-        for (size_t i = 0; i < length(queries); i++) {
-            const float *mask = mask_of(h, first + i);
-            exponentiate(scores + i * p->stride + keys.start, mask ? mask + keys.start : NULL, length(keys),
-                         p->zero_nan_rows, saved + 2 * i);
-        }
-        for (int key = keys.start; key < keys.end; key += KEYS)
-            multiply(block_at(p, scores + key, length(queries), imin(KEYS, keys.end - key)), from_row(v, key),
-                     result, result_rows, 1, key > keys.start);
+        for (const Range *run = keys.runs; run < keys.runs + 2; run++)
+            for (int key = run->start; key < run->end; key += KEYS)
+                multiply(rows_of(h, Q, queries), columns_of(k, key, imin(KEYS, run->end - key)), scores + key,
+                         TABLE(p, score_rows), p->scale, 0);
+        for (size_t i = 0; i < length(queries); i++)
+            exponentiate(scores + i * p->stride, mask_of(h, first + i), keys, p->zero_nan_rows, saved + 2 * i);
+        for (const Range *run = keys.runs; run < keys.runs + 2; run++)
+            for (int key = run->start; key < run->end; key += KEYS)
+                multiply(block_at(p, scores + key, length(queries), imin(KEYS, run->end - key)),
+                         from_row(v, key), result, result_rows, 1, key > keys.runs[0].start);
         for (int i = 0; i < length(queries); i++) {
             float *row = result + result_rows[i];
             const float factor = saved[2 * i + 1];
@@ -180,9 +195,10 @@ static void backward(Head h, int part, float *scratch) {
         const Panels k_across = packed(scratch + room, transposed(rows_of(h, K, own)));
         const Panels v_across = packed(scratch + 2 * room, transposed(rows_of(h, V, own)));
         float *dk = cleared(h, K, 0, own), *dv = cleared(h, V, 0, own);
-        for (int first = 0; first < p->queries; first += BACKWARD_QUERIES) {
+        /* Each block of queries, with each of its two runs of keys. */
+        for (int turn = 0, first; (first = turn / 2 * BACKWARD_QUERIES) < p->queries; turn++) {
             const Range queries = {first, imin(first + BACKWARD_QUERIES, p->queries)};
-            const Range keys = within(own, keys_for(h, queries));
+            const Range keys = within(own, keys_for(h, queries).runs[turn % 2]);
             const int skipped = keys.start - start, count = length(keys);
             if (count <= 0) continue;
             const Scattered q = rows_of(h, Q, queries), g = rows_of(h, G, queries);
