@@ -1,7 +1,7 @@
 """The test accuracy of `onward train FILE DATA --classes N`, beside recipes that are set by hand.
 
-The hand-set recipes are told the right input convention. All run with the first seed, and the best of them
-with the others too. Finished runs are kept in the folder, so an interrupted comparison goes on.
+None augments its photos. The hand-set recipes are told the right input convention. All run with the first
+seed, and the best of them with the others too. Finished runs are kept, so an interrupted comparison goes on.
 """
 
 import argparse
@@ -70,7 +70,18 @@ def accuracy(options, name, data, flags, seed):
         (train,), (test,) = rows.glob("train*"), rows.glob("test*")
         run, threads = Path(tempfile.mkdtemp(dir=options.out)), ["--threads", options.threads]
         onward(
-            "train", model, train, "--classes", classes, "--seed", seed, "-o", run, *threads, *flags.split()
+            "train",
+            model,
+            train,
+            "--classes",
+            classes,
+            "--seed",
+            seed,
+            "-o",
+            run,
+            *threads,
+            "--no-augment",
+            *flags.split(),
         )
         record.write_text(onward("eval", run, test, "--json", *threads))
         shutil.rmtree(run)

@@ -143,10 +143,14 @@ def _coding_of(masks: Sequence[Path]) -> MaskCoding:
                 f"{path}: The masks have over {_MOST_CLASSES} colours, as JPEG and smooth resizing leave. "
                 "Save them as PNG, with one colour for each class."
             )
+    if len(counts) == 1:
+        raise DataError(
+            f"{masks[0].parent}: All masks are of one colour. Paint each class in a colour of its own."
+        )
     by_index, levels = dict(palette), sorted(colour & 255 for colour in counts)
     if not _are_grey(counts):
         if -1 in by_index or len(by_index) < len(palette):
-            return MaskCoding(tuple(sorted({0, *counts} if len(counts) == 1 else counts)))
+            return MaskCoding(tuple(sorted(counts)))
         count = max(max(by_index.keys() - {_VOID}, default=0) + 1, 2)
         return MaskCoding(tuple(by_index.get(n, n * _GREY) for n in range(count)), True, _VOID)
     if set(levels) <= {0, 255}:

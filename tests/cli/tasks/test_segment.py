@@ -127,6 +127,12 @@ def test_bad_data_gets_one_message_with_the_place(refusal, damage, said):
     assert said in message
 
 
+def test_masks_of_one_colour_are_refused(refusal):
+    write_scenes(save=saving(np.zeros_like))
+    write_backbone()
+    assert "All masks are of one colour" in refusal("train backbone.onnx scenes")
+
+
 def test_the_loss_is_cross_entropy_plus_dice_in_any_batches():
     logits = torch.randn(4, 3, 5, 6, generator=torch.Generator().manual_seed(0))
     target = torch.stack([torch.arange(30).reshape(5, 6) % classes for classes in (1, 2, 3, 3)])
