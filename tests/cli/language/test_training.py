@@ -63,7 +63,7 @@ def test_lora_follows_pytorch_for_20_steps(onward, monkeypatch, precision, targe
     )
 
 
-@pytest.mark.parametrize("form", ["positions", "rows", "merged"])
+@pytest.mark.parametrize("form", ["positions", "rows", "stored mask", "merged"])
 def test_all_weights_of_a_gpt_follow_pytorch_and_stay_tied(onward, monkeypatch, form):
     monkeypatch.setattr(chunked_head, "SCORES_AT_ONCE", 30 * tiny.VOCABULARY)
     net, chats = tiny.write_gpt("base", form), tiny.write_chats()

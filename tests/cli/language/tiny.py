@@ -196,9 +196,12 @@ def llama(matrices, ids):
 class Gpt(nn.Module):
     """Learned positions, standard ops, and a head that the exporter makes a transposed copy."""
 
-    def __init__(self):
+    def __init__(self, *, stores_mask):
         super().__init__()
         torch.manual_seed(0)
+        self.register_buffer(
+            "causal", torch.ones(1, 1, CONTEXT, CONTEXT).tril().bool() if stores_mask else None
+        )
         self.wte, self.wpe, self.norm = (
             nn.Embedding(VOCABULARY, WIDTH),
             nn.Embedding(CONTEXT, WIDTH),
@@ -213,6 +216,8 @@ class Gpt(nn.Module):
         q, k, v = (part.reshape(*ids.shape, 2, SIZE).transpose(1, 2) for part in self.qkv(x).split(WIDTH, -1))
         k, v = torch.cat([key, k], 2), torch.cat([value, v], 2)
         sees = (places <= places[key.shape[2] :, None]) & (mask[:, None, None] > 0)
+        if self.causal is not None:
+            sees = sees & self.causal[..., key.shape[2] : mask.shape[1], : mask.shape[1]]
         h = (q @ k.transpose(2, 3) / 4 + torch.where(sees, 0, torch.finfo().min)).softmax(-1) @ v
         return (
             self.norm(x + functional.gelu(self.mix(h.transpose(1, 2).flatten(2)))) @ self.wte.weight.T,
@@ -226,8 +231,12 @@ class Gpt(nn.Module):
 
 
 def write_gpt(folder, form):
-    """As optimum exports it: with `positions`, without them, or `merged` under an If."""
-    net, ids, past = Gpt().eval(), torch.ones(2, 3).long(), torch.zeros(2, 2, 4, SIZE)
+    """As optimum exports it: with `positions`, without, with a `stored mask`, or `merged` under an If."""
+    net, ids, past = (
+        Gpt(stores_mask=form == "stored mask").eval(),
+        torch.ones(2, 3).long(),
+        torch.zeros(2, 2, 4, SIZE),
+    )
     example = (ids, torch.ones(2, 7).long(), past, past.clone(), ids.clone())[: 4 if form == "rows" else 5]
     axes = {"input_ids": {1: "length"}, "attention_mask": {1: "total"}}
     axes |= {f"past_key_values.0.{kind}": {2: "past"} for kind in ("key", "value")}

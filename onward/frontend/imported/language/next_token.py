@@ -9,6 +9,7 @@ import onnx_ir
 
 from onward.errors import ModelError
 from onward.frontend.imported.analysis.results import Analysis
+from onward.frontend.imported.analysis.weights import stored_values
 from onward.frontend.imported.language.chunked_head import chunked_loss
 from onward.frontend.imported.language.ports import empty_cache, roles_of
 from onward.frontend.imported.model import ImportedModel, analysis_of
@@ -29,6 +30,10 @@ def can_pack(file: Analysis) -> bool:
     """Whether rows can lie end to end: attention must take a mask, and each token its position."""
     ops = {node.op_type for node in file.nodes}
     if any(word in kind for kind in ops - {_GROUPED} for word in _MIXING):
+        return False
+    # Older exports store their causal mask, and several rows may be longer than it is.
+    shapes = (np.shape(payload) for _, payload in stored_values(file.graph))
+    if any(len(shape) == 4 and shape[2] == shape[3] > 1 for shape in shapes):
         return False
     rotates = all(node.attributes.get_int("do_rotary") for node in file.nodes if node.op_type == _GROUPED)
     return "positions" in roles_of(file.inputs).values() or (
