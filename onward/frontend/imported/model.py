@@ -203,7 +203,10 @@ class ImportedModel(Module):
         free = [weight for weight in named if weight.trains and id(weight.holder) not in tied]
         chosen = [weight for weight in free if weight.name not in self._new_head]
         trained = adapt(chosen, self._file.uses, int(rank), 1 if alpha is None else alpha / rank)
-        if not trained and is_quantized(self._file.nodes) and all(is_vector(w.stored) for w in chosen):
+        has_no_layer = not (
+            trained or any(w.grid for w in weights) or any(not is_vector(w.stored) for w in chosen)
+        )
+        if has_no_layer and is_quantized(self._file.nodes):
             raise OnwardError(f"No layer can take adapters. {findings.QUANTIZED}")
         if not trained:
             globs = " or ".join(map(repr, matching))

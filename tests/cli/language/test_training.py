@@ -149,3 +149,22 @@ def test_the_run_and_its_adapter_give_the_taught_answers(onward, precision):
             torch.tensor(np.concatenate(list(map(np.matmul, b, a)))) * config["lora_alpha"] / config["r"]
         )
     close(tiny.llama(matrices, torch.tensor([1, 5, 9, 20])), logits("run"), 1e-3)
+
+
+def test_lora_on_chooses_the_layers(onward, refusal):
+    tiny.write_llama("base", "int4")
+    tiny.write_chats()
+    train = "train base chats.jsonl --lora 2 --epochs 1 --out run"
+    assert "layer matches 'nope'" in refusal(train, "--lora-on nope")
+    onward(train, "--lora-on *qkv* --lora-on lm_head*")
+    assert {name.partition(".MatMul")[0].rpartition(".")[2] for name in adapters("run")} == {
+        "qkv_proj",
+        "lm_head",
+    }
+
+
+def test_inspect_gives_its_verdict_first_and_takes_shapes(onward):
+    tiny.write_llama("base", "int4")
+    assert onward("inspect base").out.startswith("It can be trained")
+    assert onward("inspect base --shape input_ids=2,5 --shape attention_mask=2,9").out.startswith("It can")
+    assert "lm_head.MatMul.weight_Q4" in onward("inspect base --all").out
