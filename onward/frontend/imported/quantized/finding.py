@@ -72,21 +72,20 @@ def _readers(
 def _read_by(
     value: onnx_ir.Value, node: onnx_ir.Node, position: int, uses: Uses, *, is_table: bool
 ) -> Grid | None:
-    attributes, adder = node.attributes, node
+    attributes, stored = node.attributes, _stored(value)
     if (node.op_type, position) == ("DequantizeLinear", 0):
         scales, zero_at, axis = (1,), 2, attributes.get_int("axis", 1)
-        if not is_table and (use := uses.of(node.outputs[0])) and use.node and use.kind != Kind.LAYER:
-            adder = use.node
-        elif not is_table and not (use and use.kind == Kind.LAYER):
-            return None
+        use = uses.of(node.outputs[0])
+        is_weight, reader = is_table or bool(use and use.kind == Kind.LAYER), use.node if use else None
     elif (node.op_type, position) in _PLACES:
         scales, zero_at, axis = _PLACES[node.op_type, position]  # type: ignore[assignment]
         axis = 0 if position == 3 and attributes.get_int("transB") else axis
+        is_weight, reader = "Add" not in node.op_type, node
     else:
         return None
-    stored = _stored(value)
-    is_bias = "Add" in adder.op_type and tables.is_vector(stored) and not tables.is_uniform(stored)
-    if (adder is not node or "Add" in node.op_type) and not is_bias:
+    is_added = reader is not None and "Add" in reader.op_type
+    is_bias = is_added and tables.is_vector(stored) and not tables.is_uniform(stored)
+    if not (is_weight or is_bias):
         return None
     scale = (
         np.prod(np.broadcast_arrays(*(_stored(operand(node, n)) for n in scales)), 0)

@@ -7,13 +7,9 @@ from onnxruntime import quantization
 
 import onward
 from tests.frontend.imported.files_and_runs import dense, model_from, moved, normal, roles, train
+from tests.frontend.imported.quantized.files import Calibration
 
 X, LABELS = normal(4, 6), np.array([0, 1, 2, 0])
-
-
-class Calibration(list):
-    def get_next(self):
-        return self.pop() if self else None
 
 
 def quantized(folder, how, model=None, **options):
